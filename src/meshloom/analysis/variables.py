@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from meshloom.ir.function import ArrayVar, Assign, Expr, For, Function, If, Load, Stmt, Store, Var, While
 from meshloom.ir.tensor import Tensor
-from meshloom.ir.walk import Effect, expressions, feeding, loops, operands, parts, statements
+from meshloom.ir.walk import Effect, accesses, expressions, feeding, loops, operands, parts, statements
 
 
 def names(roots: Iterable[Expr]) -> set[str]:
@@ -31,8 +31,7 @@ def accessed(body: Sequence[Stmt]) -> set[str]:
 def returned(function: Function) -> list[str]:
     """The variables that the host reads at the end."""
     arrays = {array.name for array in function.arrays}
-    wanted = (name for result in function.results for name in result.names)
-    return list(dict.fromkeys(name for name in wanted if name not in arrays))
+    return list(dict.fromkeys(name for name in function.result_names if name not in arrays))
 
 
 def live_before(body: Iterable[Stmt], after: set[str]) -> set[str]:
@@ -71,8 +70,8 @@ def sizing(function: Function) -> dict[str, int]:
     for statement in everything:
         if isinstance(statement, For):
             found |= names(operands(statement))
-        accesses = [statement, *parts(*operands(statement))]
-        found |= names(index for each in accesses if isinstance(each, Load | Store) for index in each.index)
+    if function.arrays:
+        found |= names(index for each in accesses(function.body) for index in each.index)
     found = _feeding(everything, found)
     return {each.name: int(each.value) for each in function.scalars if each.kind == "int" and each.name in found}
 

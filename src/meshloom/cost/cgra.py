@@ -58,8 +58,8 @@ class _ContextCost(NamedTuple):
 
 def estimate(design: Design) -> Estimate:
     target, (phase,), workload = design.target, design.phases, design.workload
-    op, plan = phase.stages[0].program[0], phase.schedule
-    assert isinstance(target, Cgra) and isinstance(op, Modulo) and isinstance(plan, CgraSchedule)
+    op, plan = phase.configuration, phase.schedule
+    assert isinstance(target, Cgra) and isinstance(plan, CgraSchedule)
     costs = [_context_cost(*each, op, target) for each in zip(op.contexts, plan.bounds, plan.trips, strict=True)]
     loops = [cost for cost in costs if cost.repeats] or costs
     main = max(loops, key=lambda cost: (cost.trips.total > 0, cost.cycles), default=None)

@@ -59,8 +59,7 @@ def lower_bound(graph: Graph, target: AnyTarget, on_chip: Collection[str] = ()) 
         if isinstance(node, Operation) and node.macs:
             terms = node.fold_size
             work[_best_rate(target, [formats[name] for name in node.sources], terms)] += useful
-    drams = target.drams.values() if isinstance(target, Rdu) else [target.dram]
-    moving = compulsory_bytes(graph, on_chip) * target.sustained_ghz / sum(dram.gbps for dram in drams)
+    moving = compulsory_bytes(graph, on_chip) * target.sustained_ghz / sum(dram.gbps for dram in target.drams.values())
     return ceil(max(sum(macs / rate for rate, macs in work.items()), moving))
 
 

@@ -1,14 +1,15 @@
 """The Design and its phases."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from math import prod
 
 from msgspec.structs import replace
 
+from meshloom.design.cgra import Modulo
 from meshloom.design.netlist import Net, Unit
 from meshloom.design.preload import Preload
-from meshloom.design.program import Op
+from meshloom.design.program import Op, leaves
 from meshloom.design.region import Region, Schedule
 from meshloom.design.shared_phase import SharedPhase
 from meshloom.design.transfer import LinkTransfer
@@ -98,6 +99,18 @@ class Phase(Record, frozen=True):
     def schedule(self) -> Schedule:
         """The first region's. Most phases have no other."""
         return self.regions[0].schedule
+
+    @property
+    def ops(self) -> Iterator[Op]:
+        """Every operation in its stages' programs."""
+        return (op for stage in self.stages for op in leaves(stage.program))
+
+    @property
+    def configuration(self) -> Modulo:
+        """The one operation of a CGRA's phase."""
+        op = self.stages[0].program[0]
+        assert isinstance(op, Modulo)
+        return op
 
     def rescheduled(self, schedule: Schedule) -> "Phase":
         return replace(self, regions=(replace(self.regions[0], schedule=schedule), *self.regions[1:]))

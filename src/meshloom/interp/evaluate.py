@@ -102,7 +102,7 @@ class _Evaluation:
     def execute(self, scalars: Mapping[str, Any], memory: Mapping[str, Array]) -> dict[str, Any]:
         """The value of every variable at the end. One that is never assigned is 0."""
         given = {**scalars, **{name: array.reshape(-1).data for name, array in memory.items()}}
-        returned = [name for result in self.function.results for name in result.names]
+        returned = self.function.result_names
         try:
             self._block(self.function.body, "  ")
             self.lines.append(f"  return left, [{', '.join(map(self._name, returned))}]")

@@ -18,7 +18,7 @@ from meshloom.ir.formats import Array
 from meshloom.ir.function import Function
 from meshloom.ir.graph import Graph, Operation
 from meshloom.ir.network import NetworkOutput, output_values
-from meshloom.ir.ops import OPS
+from meshloom.ir.ops import OPS, ORDER_DEPENDENT
 from meshloom.ir.precision import Precision
 from meshloom.ir.tensor import Tensor
 
@@ -229,7 +229,7 @@ class _Disturbed(_Doubles):
 
     def folded(self, totals: Array, terms: Sequence[Array], axes: tuple[int, ...], at: Operation) -> Array:
         """The chip may add in any order, so a partial sum may be as large as all the terms' sizes together."""
-        if at.combiner not in ("fadd", "fmul"):
+        if at.combiner not in ORDER_DEPENDENT:
             return totals
         length, sizes = prod(terms[0].shape[axis] for axis in axes), np.abs(totals)
         mass = _summed([np.abs(each) for each in terms], axes, at) if at.combiner == "fadd" else sizes

@@ -200,6 +200,11 @@ class Function(Node, frozen=True):
         return {scalar.name: int(scalar.value) for scalar in self.scalars if scalar.name in self.sizes}
 
     @property
+    def result_names(self) -> list[str]:
+        """The variables and arrays that must be kept to the end for its `results`."""
+        return [name for result in self.results for name in result.names]
+
+    @property
     def is_hinted(self) -> bool:
         return bool(self.hints) or any(array.place for array in self.arrays)
 

@@ -12,6 +12,7 @@ MAX_MAPPED_ELEMENTS = 2**36  # of one array in a design
 
 TOO_LARGE = f"an integer here grows past the limit of {MAX_INTEGER_BITS:,} bits"
 WRONG_WAY = "this loop never ends: its counter moves away from its bound"
+NOT_ENDED = f"this loop has not ended after {MAX_OPEN_ITERATIONS:,} iterations, the limit for one loop"
 
 
 class OutOfSteps(BadInput):

@@ -97,6 +97,9 @@ def _unit(takes: str, gives: Kind, meaning: Callable[..., Any], func: str, algeb
 
 COMPARISONS = frozenset({"eq", "ne", "lt", "le", "feq", "fne", "flt", "fle"})
 
+ORDER_DEPENDENT = frozenset({"fadd", "fmul"})
+"""The operations that associate only up to rounding, which `--ordered-floats` keeps in order."""
+
 IDENTITIES: dict[str, int | float] = {
     **dict.fromkeys(("add", "wadd", "or", "xor"), 0),
     **dict.fromkeys(("mul", "wmul"), 1),

@@ -156,3 +156,11 @@ def feeding(wanted: Set[str], effects: Sequence[Effect]) -> set[str]:
     while more := {name for written, read in effects if written & found for name in read} - found:
         found |= more
     return found
+
+
+def accesses(body: Iterable[Stmt]) -> Iterator[Load | Store]:
+    """Every load and store, in the order of the text. A store follows the loads of its operands."""
+    for statement in statements(body):
+        yield from (part for part in parts(*operands(statement)) if isinstance(part, Load))
+        if isinstance(statement, Store):
+            yield statement

@@ -16,6 +16,7 @@ from meshloom.report.describe import describe
 from meshloom.report.document import Entry, Report, Section
 from meshloom.report.language_model import LanguageModelRow, language_model
 from meshloom.report.row import WorkloadRow
+from meshloom.report.words import shares
 
 
 @dataclass(frozen=True, repr=False)
@@ -118,7 +119,6 @@ def _row(block: MappedBlock) -> WorkloadRow:
 
 
 def _cause(phase: PhaseTime) -> str:
-    limits = sorted(phase.limits.items(), key=lambda each: -each[1])
-    split = ", ".join(f"{limit} {spent / phase.time_us:.0%}" for limit, spent in limits if spent > phase.time_us / 200)
+    split = shares(phase.limits)
     name = max(phase.shares, key=phase.shares.__getitem__)
     return f"Of the time: {split}. The longest call is '{name}', with {phase.shares[name] / phase.time_us:.0%}."

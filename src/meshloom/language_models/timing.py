@@ -12,7 +12,6 @@ from meshloom.mapping.collectives import by_blocks
 from meshloom.pipeline.graphs.parts import MappedPart
 from meshloom.target.system import VendorRuntime
 
-_BOUNDS = {"dram": "DRAM", "compute": "compute"}
 _LINKS = "links between chips"
 _ATTENTION = "attention"
 
@@ -90,7 +89,7 @@ class ModelClock:
         phase, target = PhaseTime(), self.request.target
         for block, count in runs:
             for name, part in block.parts:
-                limit = _LINKS if part.design.transfers else _BOUNDS[part.estimate.bound]
+                limit = _LINKS if part.design.transfers else part.estimate.bound
                 if name != without:
                     phase.add(count * self._call_us(name, part, block.rows), limit, name)
                 phase.dram_bytes += count * part.estimate.dram_bytes * self.request.stage_chips

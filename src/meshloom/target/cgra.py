@@ -89,6 +89,11 @@ class Cgra(Target, tag="cgra", frozen=True, kw_only=True):
         return self.mesh.size
 
     @property
+    def drams(self) -> dict[str, Heap]:
+        """The heap stands where other chips have DRAM."""
+        return {"sram": self.dram}
+
+    @property
     def tiers(self) -> tuple[str, ...]:
         return ("sram",) if self.sites_with(MEMORY) else ()
 

@@ -168,6 +168,10 @@ class Tensix(Target, tag="tensix", frozen=True, kw_only=True):
         return self.mesh.size
 
     @property
+    def drams(self) -> dict[str, BankedDram]:
+        return {self.dram.tier: self.dram}
+
+    @property
     def tiers(self) -> tuple[str, ...]:
         return (self.dram.tier, "sram")
 

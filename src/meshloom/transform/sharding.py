@@ -16,6 +16,7 @@ from meshloom.errors import Refused
 from meshloom.ir.collective import Collective
 from meshloom.ir.graph import Call, Graph, Operation
 from meshloom.ir.layout import Digit, Layout
+from meshloom.ir.ops import ORDER_DEPENDENT
 from meshloom.ir.precision import Precision
 from meshloom.ir.rewrites import Rewrite
 from meshloom.transform.iterators import counted_axes
@@ -119,7 +120,7 @@ class _Sharder:
         counts, filled = axis in counted_axes(operation), operation.result_size
         if kind == "scan" or counts or result.name in self.mutable or filled != result.size:
             return False
-        if kind == "reduce" and self.ordered and operation.combiner in ("fadd", "fmul"):
+        if kind == "reduce" and self.ordered and operation.combiner in ORDER_DEPENDENT:
             return False
         stored, reads = self._local(operation.result, axis), []
         for read in operation.reads:

@@ -1,11 +1,9 @@
 """A design of block products on an RDU writes every element of its results once, with the workload's value."""
 
 from collections import defaultdict
-from collections.abc import Iterator
 
 from meshloom.design.blocks import Move
 from meshloom.design.design import Design
-from meshloom.design.program import leaves
 from meshloom.ir.gemm import Gemm
 from meshloom.ir.graph import Graph
 from meshloom.ir.layout import Layout
@@ -14,7 +12,7 @@ from meshloom.verify.findings import Findings, Refuted, Undecided, require
 from meshloom.verify.iteration_domain import normal
 from meshloom.verify.matrices import Matrices
 from meshloom.verify.pieces import Sum, constants_and_terms, plus
-from meshloom.verify.tiling import RepeatedBox, Stride, miscounted
+from meshloom.verify.tiling import RepeatedBox, miscounted, swept
 from meshloom.verify.tracing import TracedStore, Tracer
 
 
@@ -27,7 +25,7 @@ def check(design: Design, findings: Findings) -> None:
     for phase in design.phases:
         tracer = Tracer(design, matrices, phase)
         for store in tracer.stores:
-            tiles[store.matrix] += _tiles(store, tracer)
+            tiles[store.matrix].append(_written(store, tracer))
         findings.steps += tracer.steps
         findings.vars += len({axis[:2] for store in tracer.stores for axis in store.domain}) + 4
     for name in sorted(matrices.written):
@@ -44,7 +42,7 @@ def check(design: Design, findings: Findings) -> None:
 def _conclude(design: Design, matrices: Matrices, findings: Findings) -> None:
     names = " and ".join(sorted(matrices.written))
     findings.prove(f"coverage: each element of {names} is written once, from each k once, and every box is in bounds")
-    moves = [op for phase in design.phases for stage in phase.stages for op in leaves(stage.program)]
+    moves = [op for phase in design.phases for op in phase.ops]
     widths = {move.through.width for move in moves if isinstance(move, Move) and move.through}
     if widths:
         findings.prove("coverage: the cells after the product are the workload's, on the same element of each operand")
@@ -76,7 +74,7 @@ def check_tensors(design: Design, workload: Gemm | Graph) -> None:
         require(tensor.role == "temporary", f"tensor '{name}' is no operand of the product")
 
 
-def _tiles(store: TracedStore, tracer: Tracer) -> Iterator[RepeatedBox]:
+def _written(store: TracedStore, tracer: Tracer) -> RepeatedBox:
     """Where a store writes, once it is shown to write the right values there."""
     stage, name = f"stage '{store.stage}'", store.matrix.tensor
     origin = [normal(axis, store.domain) for axis in store.access.box.origin]
@@ -88,12 +86,4 @@ def _tiles(store: TracedStore, tracer: Tracer) -> Iterator[RepeatedBox]:
         require(piece.value in (store.wanted, rounded), f"{stage} stores another value than the workload's")
         placed = (piece.at, piece.terms) == (plus(start, piece.low), terms)
         require(placed, f"{stage} stores elements of {name} out of place")
-    repeats = []
-    for axis in store.domain:
-        moves = [Stride(step, at, axis.size) for at in range(3) for own, step in terms[at] if own == axis.counter]
-        if len(moves) > 1:
-            raise Undecided(f"{stage} moves along two axes of {name} with one counter")
-        if axis.size > 1:
-            repeats.append(moves[0] if moves else Stride(0, 0, axis.size))
-    first = {axis.counter: axis.start for axis in store.domain}
-    yield RepeatedBox(tuple(axis.at(first) for axis in origin), store.block.extent, tuple(sorted(repeats)))
+    return swept(origin, store.block.extent, store.domain, f"{stage} moves along two axes of {name} with one counter")

@@ -75,7 +75,7 @@ def _ranges(digits: Sequence[Digit], starts: Array, length: int) -> tuple[Array,
 def _real_range(layout: Layout) -> tuple[int, int]:
     """The least and the greatest address of an element that is not padding. Where all the digits along a border move
     the address by the same amount for each step, the border bounds what they add."""
-    digits = [digit for axis in layout.axes for digit in axis]
+    digits = list(layout.digits)
     low = high = layout.offset
     for number, border in enumerate(layout.borders):
         along = [digit for digit in digits if digit.border == number and digit.step]

@@ -60,7 +60,7 @@ def _check_capacity(design: Design, target: Rdu | Tensix, calls: list[Call]) -> 
         for name in touched - live:
             held[tensors[name].tier] += sizes[name]
         live |= touched
-        for dram in target.drams.values() if isinstance(target, Rdu) else [target.dram]:
+        for dram in target.drams.values():
             fits = dram.bytes is None or held[dram.tier] <= dram.bytes
             require(fits, f"during '{call.name}', {dram.tier} holds {held[dram.tier]} bytes, over its {dram.gib} GiB")
         for name in touched:

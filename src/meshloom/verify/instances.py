@@ -194,7 +194,7 @@ def needed(function: Function, rest: tuple[Stmt, ...]) -> set[str]:
     """The scalars and arrays whose values the last statements, `rest`, or the caller may use."""
     exposed, assigned = scalar_uses(rest)
     parts = walk.parts(*walk.expressions(rest))
-    returned = {name for result in function.results for name in (result.name, result.length) if name}
+    returned = set(function.result_names)
     given = {array.name for array in function.arrays if array.role == "parameter" or array.writes_through}
     return exposed | (returned - assigned) | given | {part.array for part in parts if isinstance(part, Load)}
 

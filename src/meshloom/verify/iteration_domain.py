@@ -11,9 +11,10 @@ from meshloom.design.blocks import Move, Product
 from meshloom.design.design import Phase
 from meshloom.design.program import Loop, Op, When
 from meshloom.ir.record import by_identity
-from meshloom.verify.pieces import CounterTerms
 
 _BLOCK_OPERATIONS = Move, Product
+
+CounterTerms = tuple[tuple[str, int], ...]
 
 
 class LoopAxis(NamedTuple):
@@ -80,6 +81,11 @@ def _narrowed(domain: Domain, condition: Range) -> Domain | None:
         for axis in domain
     )
     return axes if all(axis.start < axis.stop for axis in axes) else None
+
+
+def at_first(address: Affine, domain: Domain) -> int:
+    """Its value at the first point of a domain."""
+    return address.at({axis.counter: axis.start for axis in domain})
 
 
 def runs(domain: Domain) -> int:

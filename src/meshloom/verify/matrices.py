@@ -209,7 +209,7 @@ def _iterators(operation: Operation) -> list[tuple[int, str]]:
 
 
 def _is_one_to_one(layout: Layout) -> bool:
-    digits = ((digit.size, digit.stride) for axis in simplest(layout).axes for digit in axis)
+    digits = ((digit.size, digit.stride) for digit in simplest(layout).digits)
     return is_one_to_one(digits) and not layout.borders
 
 

@@ -3,8 +3,8 @@
 from functools import lru_cache
 
 from meshloom.design.access import Affine
-from meshloom.verify.iteration_domain import Domain, normal
-from meshloom.verify.pieces import CounterTerms, Triple, constants_and_terms
+from meshloom.verify.iteration_domain import CounterTerms, Domain, at_first, normal
+from meshloom.verify.pieces import Triple, constants_and_terms
 
 Solution = tuple[tuple[str, Affine], ...]
 """Counters of the writer, in terms of the reader's."""
@@ -18,7 +18,7 @@ def solve(written: Affine, writer: Domain, read: Affine, reader: Domain) -> Solu
     """
     weights, strides = dict(written.terms), dict(read.terms)
     digits = sorted((axis for axis in writer if axis.counter in weights), key=lambda axis: -weights[axis.counter])
-    first = read.at({axis.counter: axis.start for axis in reader}) - written.at({a.counter: a.start for a in writer})
+    first = at_first(read, reader) - at_first(written, writer)
     if first < 0 or min((*weights.values(), *strides.values()), default=0) < 0:
         return None
     solution = []

@@ -5,10 +5,10 @@ from math import prod
 from typing import NamedTuple
 
 from meshloom.ir.affine import Affine
+from meshloom.verify.iteration_domain import CounterTerms
 from meshloom.verify.tiling import RepeatedBox
 
 Triple = tuple[int, int, int]
-CounterTerms = tuple[tuple[str, int], ...]
 
 
 class Sum(NamedTuple):

@@ -6,9 +6,9 @@ from functools import cache
 from meshloom.design.access import Access, Affine, Pin
 from meshloom.design.blocks import Product
 from meshloom.verify.findings import Refuted, Undecided, require
-from meshloom.verify.iteration_domain import Domain, narrowed
+from meshloom.verify.iteration_domain import CounterTerms, Domain, at_first, narrowed
 from meshloom.verify.matrices import Matrices
-from meshloom.verify.pieces import Block, CounterTerms, Patch, PieceValue, Sum, merged, moved, overlaid, triple
+from meshloom.verify.pieces import Block, Patch, PieceValue, Sum, merged, moved, overlaid, triple
 from meshloom.verify.slots import Use
 from meshloom.verify.tiling import RepeatedBox, Stride, miscounted
 
@@ -116,7 +116,7 @@ class Grid:
         return Sum(tuple(tiles), (), factors)
 
     def _over(self, domain: Domain, first: int, terms: CounterTerms, steps: int, weight: int) -> RepeatedBox:
-        start = Affine(first, terms).at({axis.counter: axis.start for axis in domain})
+        start = at_first(Affine(first, terms), domain)
         strides = dict(terms)
         summed = [axis for axis in domain if axis.counter in self.summed and axis.size > 1]
         return RepeatedBox(

@@ -15,8 +15,7 @@ from typing import NamedTuple
 from meshloom.design.access import Affine
 from meshloom.design.program import Signal, Wait
 from meshloom.verify.findings import Undecided
-from meshloom.verify.iteration_domain import Domain, Leaf, runs
-from meshloom.verify.pieces import CounterTerms
+from meshloom.verify.iteration_domain import CounterTerms, Domain, Leaf, runs
 
 MAX_REGIONS = 4096
 

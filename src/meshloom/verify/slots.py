@@ -35,6 +35,7 @@ class Slots:
         self.ends = [ends(program) for program in self.programs]
         self.reads: dict[str, list[Use]] = defaultdict(list)
         self.writes: dict[str, list[Use]] = defaultdict(list)
+        self._uses: dict[tuple[int, int, int], Use] = {}
         self.channels: dict[str, list[int]] = defaultdict(list)
         for number, channel in enumerate(phase.channels):
             for name in channel.buffers:
@@ -45,6 +46,10 @@ class Slots:
                     if access.box.memory in self.buffers and (domain := active(leaf, access, writing)) is not None:
                         use = Use(stage, leaf, access, domain, self._blocks(stage, leaf, access, domain, writing))
                         (self.writes if writing else self.reads)[access.box.memory].append(use)
+                        self._uses[stage, leaf.order, id(access)] = use
+
+    def use(self, stage: int, leaf: Leaf, access: Access) -> Use:
+        return self._uses[stage, leaf.order, id(access)]
 
     def _blocks(self, stage: int, leaf: Leaf, access: Access, domain: Domain, writing: bool) -> dict[int, Affine]:
         box = access.box

@@ -11,6 +11,11 @@ from meshloom.verify.findings import Findings, Refuted, require
 from meshloom.verify.operations import check_form, tensors_of
 
 
+def identical(a: object, b: object) -> bool:
+    """To the bit, where `==` would take 0.0 for -0.0, and 1 for 1.0."""
+    return msgpack.encode(a) == msgpack.encode(b)
+
+
 def graphs(*programs: Workload) -> list[Graph]:
     if found := [each for each in programs if not isinstance(each, Graph)]:
         raise Refuted(f"the transformation applies to graphs, and {found[0].name} is none")
@@ -50,7 +55,7 @@ def doubled(before: Workload, step: Rewrite, findings: Findings) -> list[tuple[O
     nodes, found = iter(result.nodes), []
     for node in source.nodes:
         findings.steps += 1
-        if msgpack.encode(first := next(nodes)) == msgpack.encode(node):
+        if identical(first := next(nodes), node):
             continue
         second = next(nodes)
         if not (isinstance(node, Operation) and isinstance(first, Operation) and isinstance(second, Operation)):

@@ -37,6 +37,18 @@ def merged_digits(digits: Iterable[Digit]) -> tuple[Digit, ...]:
     return tuple(kept)
 
 
+def merged_walks(walks: Iterable[tuple[int, ...]]) -> list[tuple[int, ...]]:
+    """Each walk is a size, and then a stride in each of some layouts. They come back by their first stride, and one
+    that carries on in every layout where the last leaves off is joined to it."""
+    lines: list[tuple[int, ...]] = []
+    for size, *strides in sorted(walks, key=lambda walk: walk[1]):
+        if lines and strides == [lines[-1][0] * each for each in lines[-1][1:]]:
+            lines[-1] = (lines[-1][0] * size, *lines[-1][1:])
+        else:
+            lines.append((size, *strides))
+    return lines
+
+
 def offsets(digits: Iterable[Digit]) -> Array:
     """What each index of an axis adds to an address."""
     table = np.zeros(1, np.int64)

@@ -6,13 +6,15 @@ times they repeat.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cache
 from itertools import pairwise, product
 from math import prod
 from typing import NamedTuple
 
+from meshloom.design.access import Affine
 from meshloom.verify.findings import Undecided
+from meshloom.verify.iteration_domain import Domain, at_first
 
 MAX_CORNERS = 50_000
 
@@ -33,6 +35,19 @@ class RepeatedBox(NamedTuple):
     extent: TilePoint
     repeats: tuple[Stride, ...]
     weight: int = 1
+
+
+def swept(origin: Sequence[Affine], extent: TilePoint, domain: Domain, doubt: str) -> RepeatedBox:
+    """A box at each point of a domain. It is undecided, with `doubt`, if one counter moves it along two axes."""
+    repeats = []
+    for axis in domain:
+        steps = ((step, at) for at, each in enumerate(origin) for name, step in each.terms if name == axis.counter)
+        moves = [Stride(step, at, axis.size) for step, at in steps]
+        if len(moves) > 1:
+            raise Undecided(doubt)
+        if axis.size > 1:
+            repeats += moves or [Stride(0, 0, axis.size)]
+    return RepeatedBox(tuple(at_first(each, domain) for each in origin), extent, tuple(sorted(repeats)))
 
 
 def miscounted(boxes: Iterable[RepeatedBox], shape: TilePoint) -> tuple[TilePoint, int] | None:

@@ -11,14 +11,14 @@ from meshloom.design.blocks import Move, Product, RowFold
 from meshloom.design.design import Buffer, Design, Phase
 from meshloom.design.program import Signal, Wait
 from meshloom.ir.layout import Layout, dense
+from meshloom.ir.ops import ORDER_DEPENDENT
 from meshloom.verify import gathers
 from meshloom.verify.findings import Refuted, Undecided, require
-from meshloom.verify.iteration_domain import Domain, Leaf, accesses, active, narrowed, normal, span
+from meshloom.verify.iteration_domain import CounterTerms, Domain, Leaf, accesses, active, narrowed, normal, span
 from meshloom.verify.matrices import Matrices, simplest
 from meshloom.verify.mixed_radix import Solution, solve, substituted
 from meshloom.verify.pieces import (
     Block,
-    CounterTerms,
     Patch,
     PieceValue,
     Sum,
@@ -63,9 +63,6 @@ class Tracer:
         self._matrices = {name: simplest(layout) for name, layout in layouts.items()}
         self._wanted = dict(self._results())
         self._operands = set(matrices.reads.values())
-        self._uses = {
-            (use.stage, use.leaf.order, id(use.access)): use for uses in self.slots.reads.values() for use in uses
-        }
         self._lines = {name for name, uses in self.slots.reads.items() if any(use.access.gather for use in uses)}
         self._written: dict[tuple[int, int, int], Block] = {}
         self.gap = cache(lambda total: miscounted(total.tiles, (matrices.contractions[total.factors].depth,)))
@@ -159,7 +156,7 @@ class Tracer:
         reads = [read for read in move.reads if narrowed(domain, read.when) == domain]
         blocks = {read.pin: self._read(stage, leaf, read, domain) for read in reads}
         if move.through:
-            sums = any(isinstance(cell, RowFold) and cell.op in ("fadd", "fmul") for cell in move.through.cells)
+            sums = any(isinstance(cell, RowFold) and cell.op in ORDER_DEPENDENT for cell in move.through.cells)
             require(not (sums and self._ordered), "adds along a row in another order than the options ask for")
             blocks |= sent_blocks(move.through, blocks, domain, self.matrices, self._source)
         return blocks
@@ -251,7 +248,7 @@ class Tracer:
         terms = batch.terms, row.terms, column.terms
         if box.memory not in self.slots.buffers:
             return Block(extent, [Patch((0, 0, 0), extent, start, terms, self._operand(leaf, read))])
-        use = self._uses[stage, leaf.order, id(read)]
+        use = self.slots.use(stage, leaf, read)
         if not any(terms):
             held = self._contents(use, domain, terms, start, plus(start, extent))
             return Block(extent, moved(held, minus((0, 0, 0), start)))
@@ -273,7 +270,7 @@ class Tracer:
         assert gather
         buffer = self.slots.buffers.get(name)
         require(buffer and read.box.extent == buffer.shape, f"gathers from other than whole slots of '{name}'")
-        use, held = self._uses[stage, leaf.order, id(read)], []
+        use, held = self.slots.use(stage, leaf, read), []
         for slot in range(gather.slots):
             blocks = {channel: Affine(block.const + slot, block.terms) for channel, block in use.blocks.items()}
             held += self._contents(use._replace(blocks=blocks), domain, ((),) * 3, (0, 0, 0), triple(read.box.extent))

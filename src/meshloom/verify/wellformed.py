@@ -11,7 +11,7 @@ from meshloom.design.access import Access, Pin, Range
 from meshloom.design.blocks import Move, Product, RowFold, StreamCells
 from meshloom.design.cells import Index, Input, Local
 from meshloom.design.design import FORMAT, Design, Phase
-from meshloom.design.program import Loop, Op, Signal, Wait, When, leaves
+from meshloom.design.program import Loop, Op, Signal, Wait, When
 from meshloom.design.tensix_groups import GroupSchedule
 from meshloom.ir import walk
 from meshloom.ir.function import Apply, Assign, For, Function, Load, Store, Var
@@ -40,7 +40,7 @@ def check(design: Design, findings: Findings) -> None:
     for phase in design.phases:
         require(phase.regions, "a phase has no region")
         if isinstance(design.workload, Function):
-            ops = (op for stage in phase.stages for op in leaves(stage.program))
+            ops = phase.ops
             require(not any(access.gather for op in ops for access, _ in accesses(op)), "a function's design gathers")
         _netlist(design, phase)
         ranks = _memories(design, phase)
@@ -134,7 +134,7 @@ def _memories(design: Design, phase: Phase) -> dict[str, int]:
 
 
 def _layout(layout: Layout) -> None:
-    digits = [digit for axis in layout.axes for digit in axis]
+    digits = layout.digits
     require(
         len(layout.axes) <= MAX_RANK
         and _is_shape(tuple(digit.size for digit in digits), least=0)

@@ -3,14 +3,14 @@
 from collections import defaultdict
 
 from meshloom.design import events
-from meshloom.design.cgra import CgraSchedule, Context, LoopCounts, Modulo
+from meshloom.design.cgra import CgraSchedule, Context, LoopCounts
 from meshloom.design.design import Design, Phase
 from meshloom.target.cgra import Cgra
 
 
 def phase_events(design: Design, phase: Phase) -> dict[str, float]:
-    target, op, plan = design.target, phase.stages[0].program[0], phase.schedule
-    assert isinstance(target, Cgra) and isinstance(op, Modulo) and isinstance(plan, CgraSchedule)
+    target, op, plan = design.target, phase.configuration, phase.schedule
+    assert isinstance(target, Cgra) and isinstance(plan, CgraSchedule)
     counts = defaultdict[str, float](float)
     for context, trips in zip(op.contexts, plan.trips, strict=True):
         for event, count in context_events(context, trips, target).items():

@@ -27,7 +27,6 @@ from meshloom.design.blocks import Move, Product
 from meshloom.design.design import Design, Phase
 from meshloom.design.gemm_schedule import GemmSchedule
 from meshloom.design.preloading import preloaded_buffers
-from meshloom.design.program import leaves
 from meshloom.design.roles import LINES, STORE_PREFIX
 from meshloom.design.wiring import Wiring, wiring_of
 from meshloom.ir.formats import Array
@@ -78,7 +77,7 @@ def estimate(design: Design) -> Estimate:
 
 def _problem(design: Design, phase: Phase, target: Rdu) -> MatmulProblem:
     """The product and its epilogue, as the phase has them. Every store is like the first."""
-    ops = [op for stage in phase.stages for op in leaves(stage.program)]
+    ops = list(phase.ops)
     product = next(op for op in ops if isinstance(op, Product))
     store = next(op for op in ops if isinstance(op, Move) and op.writes[0].box.memory == "C")
     epilogue = Epilogue(tuple(write.box.memory for write in store.writes))

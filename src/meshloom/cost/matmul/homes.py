@@ -13,7 +13,6 @@ from meshloom.cost.matmul.problem import Many, MatmulProblem, Tiling, Units
 from meshloom.design.blocks import Move
 from meshloom.design.design import Phase
 from meshloom.design.gemm_schedule import GemmSchedule
-from meshloom.design.program import leaves
 from meshloom.ir.rounding import ceil_div
 
 STORES_ABREAST = 2
@@ -83,7 +82,7 @@ def busiest_unit(problem: MatmulProblem, phase: Phase, bursts: Mapping[str, floa
     tensor = problem.tensors[problem.windows["A"].tensor]
     home = next((buffer.units for buffer in phase.buffers if buffer.name == tensor.name), ())
     edges, sent = np.linspace(0, tensor.size, len(home) + 1), np.zeros(len(home))
-    moves = (op for stage in phase.stages for op in leaves(stage.program) if isinstance(op, Move))
+    moves = (op for op in phase.ops if isinstance(op, Move))
     for read in (move.reads[0] for move in moves if move.reads[0].units and move.reads[0].box.memory in bursts):
         (low, high), last = phase.windows[read.box.memory].reach, home.index(read.pin.unit)
         held = np.diff(np.clip(edges, low, high + 1)) * bursts[read.box.memory] / (high + 1 - low)

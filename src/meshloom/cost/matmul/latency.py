@@ -93,7 +93,7 @@ def routed(problem: MatmulProblem, phase: Phase, s: GemmSchedule, wiring: Wiring
         tokens = (each.token for each in channels if phase.stages[each.writer].level in chosen)
         return max((net_latency(wiring, token) for token in tokens), default=0)
 
-    multiply = next(op for stage in phase.stages for op in leaves(stage.program) if isinstance(op, Product))
+    multiply = next(op for op in phase.ops if isinstance(op, Product))
     leaves_at: dict[int, int] = {}
     for each in multiply.multipliers:
         inputs = [drivers.get(Pin(each.unit, port)) for port in (*each.a, *each.b, each.addend) if port is not None]

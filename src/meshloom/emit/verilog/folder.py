@@ -55,8 +55,8 @@ def synthesis_script() -> str:
 
 def files(design: Design, args: Mapping[str, Any]) -> dict[str, str]:
     """The text of each file by name. `args` become the images of the scalars and the heap."""
-    target, workload, op = design.target, design.workload, design.phases[0].stages[0].program[0]
-    assert isinstance(target, Cgra) and isinstance(op, Modulo)
+    target, workload, op = design.target, design.workload, design.phases[0].configuration
+    assert isinstance(target, Cgra)
     if not isinstance(workload, Gemm | Function):
         raise Refused("a dataflow graph has no values, so there is no configuration to run", ["values"])
     function = as_function(workload, design.options)

@@ -7,7 +7,7 @@ from meshloom.errors import Span
 from meshloom.frontend.core.terms import ONE, ZERO, can_fail, fold, negated, trip_count
 from meshloom.ir import walk
 from meshloom.ir.affine import linear, single, spelled
-from meshloom.ir.function import Apply, Assign, Check, Const, Expr, For, If, Load, Stmt, Store, Var, While
+from meshloom.ir.function import Apply, Assign, Check, Const, Expr, For, If, Stmt, Var, While
 from meshloom.ir.limits import WRONG_WAY
 from meshloom.ir.walk import Body
 
@@ -149,8 +149,7 @@ def _isolated(side: Expr, bound: Expr, written: set[str], span: Span) -> tuple[E
 
 def indexes(body: Body) -> list[Expr]:
     """Every index of every load and store."""
-    everything = (*walk.statements(body), *walk.parts(*walk.expressions(body)))
-    return [at for access in everything if isinstance(access, Load | Store) for at in access.index]
+    return [at for access in walk.accesses(body) for at in access.index]
 
 
 def close_cursors(body: Body) -> Body:

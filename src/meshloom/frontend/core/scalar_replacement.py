@@ -96,7 +96,7 @@ def _passed_on(loop: For, array: ArrayVar, around: _Around) -> tuple[Store, Load
 
     The variable is loaded before the loop, so that load must be on every iteration, or of an element that exists.
     """
-    accesses = [access for access in _accesses(loop.body) if access.array == array.name]
+    accesses = [access for access in walk.accesses(loop.body) if access.array == array.name]
     stores = [access for access in accesses if isinstance(access, Store)]
     if not stores or (stored := _element(stores[0])) is None or _is_entered(loop) == Const(0):
         return None
@@ -166,13 +166,6 @@ def _reading(statement: Stmt, register: Var, load: Load) -> Stmt:
         return register if is_same else walk.with_children(each, expression)
 
     return walk.with_operands(statement, expression)
-
-
-def _accesses(body: Body) -> Iterator[Load | Store]:
-    for statement in walk.statements(body):
-        yield from (part for part in walk.parts(*walk.operands(statement)) if isinstance(part, Load))
-        if isinstance(statement, Store):
-            yield statement
 
 
 def _sure_loads_of(body: Body) -> list[Load]:

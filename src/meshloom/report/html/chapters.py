@@ -25,7 +25,6 @@ from meshloom.report.words import (
     watts,
 )
 from meshloom.target.families import AnyTarget
-from meshloom.target.rdu import Rdu
 
 MAX_CHAPTERS = 12
 MAX_DRAWN_UNITS, LEAST_UNITS = 24_000, 100
@@ -111,9 +110,8 @@ def _stages(entry: Entry) -> Iterator[Figure]:
 
 def _bandwidth(entries: Sequence[Entry], target: AnyTarget) -> float:
     """Of a chip with two tiers of DRAM, those that hold a tensor count."""
-    drams = target.drams if isinstance(target, Rdu) else {}
     tiers = {tensor.tier for entry in entries if entry.design for tensor in entry.design.tensors}
-    return sum(dram.gbps for tier, dram in drams.items() if tier in tiers) or target.dram.gbps
+    return sum(dram.gbps for tier, dram in target.drams.items() if tier in tiers) or target.dram.gbps
 
 
 def _facts(section: Section) -> Iterator[Fact]:

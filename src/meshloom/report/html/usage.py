@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from typing import NamedTuple
 
-from meshloom.design.cgra import CgraSchedule, Modulo
+from meshloom.design.cgra import CgraSchedule
 from meshloom.design.design import Design, Phase
 from meshloom.design.gemm_schedule import GemmSchedule
 from meshloom.report.describe import link_loads
@@ -101,8 +101,7 @@ def _contents(phase: Phase) -> dict[int, str]:
 
 def _configuration(phase: Phase, schedule: CgraSchedule) -> Usage:
     """A CGRA's routes are the moves in its words. The context that runs longest is shown."""
-    op = phase.stages[0].program[0]
-    assert isinstance(op, Modulo)
+    op = phase.configuration
     if not op.contexts:
         return Usage({}, {}, Counter(), "word", 1, [], "")
     context, _ = max(zip(op.contexts, schedule.trips, strict=True), key=lambda each: each[0].ii * each[1].total)

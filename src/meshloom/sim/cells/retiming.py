@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from meshloom.design.cells import Compute, Count, Repeat, Step, walk
 from meshloom.design.design import Design
-from meshloom.design.program import Loop, Op, leaves
+from meshloom.design.program import Loop, Op
 from meshloom.errors import CheckFailed
 from meshloom.sim.cells.stage import HAZARDS
 from meshloom.sim.machine import RunArguments
@@ -29,7 +29,7 @@ class Anchor:
 def anchor(design: Design, arguments: RunArguments) -> Anchor:
     pipelined = run(design, arguments)
     fabric = run(retimed(design, lambda op, loop: max(loop.ii, 2 * op.latency)), arguments)
-    ops = [op for phase in design.phases for stage in phase.stages for op in leaves(stage.program)]
+    ops = [op for phase in design.phases for op in phase.ops]
     steps = [step for op in ops if isinstance(op, Compute) for step in walk(op.body)]
     below = None
     if any(isinstance(step, Count | Repeat) and step.ii > 1 for step in steps):

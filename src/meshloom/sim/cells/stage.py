@@ -7,9 +7,8 @@ import numpy as np
 
 from meshloom.design.access import Pin
 from meshloom.design.cells import Compute, Count, Immediate, Send
-from meshloom.design.program import leaves
 from meshloom.errors import BadInput, CheckFailed, MeshloomError
-from meshloom.ir.limits import MAX_OPEN_ITERATIONS, MAX_STEPS, out_of_steps
+from meshloom.ir.limits import MAX_OPEN_ITERATIONS, MAX_STEPS, NOT_ENDED, out_of_steps
 from meshloom.ir.precision import Precision
 from meshloom.sim.cells.assembler import Assembler
 from meshloom.sim.cells.datapath import arithmetic
@@ -46,7 +45,7 @@ def _stage(op: Compute, machine: Machine) -> "_CellStage":
 
 
 def _senders(machine: Machine) -> dict[tuple[str, Pin], tuple[Send, Compute]]:
-    ops = [op for stage in machine.phase.stages for op in leaves(stage.program) if isinstance(op, Compute)]
+    ops = [op for op in machine.phase.ops if isinstance(op, Compute)]
     return {(send.network, Pin(send.unit, send.port)): (send, op) for op in ops for send in op.sends}
 
 
@@ -176,7 +175,7 @@ class _CellStage:
             arithmetic.NO_VALUE: f"'{about}' has no value for these operands",
             arithmetic.OUTSIDE_ARRAY: f"an index is out of range for {about}",
             t.REFUSED: about,
-            t.NEVER_ENDS: f"this loop has not ended after {MAX_OPEN_ITERATIONS:,} iterations, the limit for one loop",
+            t.NEVER_ENDS: NOT_ENDED,
             t.TOO_WIDE_TO_STORE: f"{self.tables.state[t.DETAIL]} does not fit an element of {about}",
         }
         return BadInput(messages[reason], span)

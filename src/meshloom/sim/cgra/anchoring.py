@@ -4,7 +4,7 @@ from dataclasses import replace
 from itertools import count
 from typing import Any
 
-from meshloom.design.cgra import CgraOperand, Context, Modulo
+from meshloom.design.cgra import CgraOperand, Context
 from meshloom.design.cgra_wiring import Issue, trace
 from meshloom.design.design import Design
 from meshloom.ir.function import Function
@@ -20,8 +20,8 @@ from meshloom.target.cgra import Cgra
 def anchor(design: Design, arguments: RunArguments) -> Anchor:
     """A hazard is a read that comes before its value could arrive. Below the II, every instruction keeps its place
     and its time within the iteration, and every loop starts its iterations a cycle sooner."""
-    target, function, op = design.target, design.workload, design.phases[0].stages[0].program[0]
-    assert isinstance(target, Cgra) and isinstance(function, Function) and isinstance(op, Modulo)
+    target, function, op = design.target, design.workload, design.phases[0].configuration
+    assert isinstance(target, Cgra) and isinstance(function, Function)
     pipelined = run(design, arguments)
     serial = [_Serial(context, target) for context in op.contexts]
     scalars: dict[str, Any] = {scalar.name: arguments.get(scalar.name, scalar.value) for scalar in function.scalars}

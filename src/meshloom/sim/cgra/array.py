@@ -10,7 +10,7 @@ from meshloom.design import events
 from meshloom.design.cgra import CgraCell, CgraOperand, Context, Fixed, Instruction, Place, Word
 from meshloom.design.cgra_wiring import latency_of
 from meshloom.errors import BadInput
-from meshloom.ir.limits import MAX_OPEN_ITERATIONS
+from meshloom.ir.limits import MAX_OPEN_ITERATIONS, NOT_ENDED
 from meshloom.sim.cgra.element import Meaning, as_fp32, packed_meaning, scalar_meaning, value_of
 from meshloom.sim.cgra.heap import HeapMemory
 from meshloom.sim.counters import EventCounters
@@ -138,9 +138,7 @@ class Elements:
             time += 1
         if indexes is None and trips == MAX_OPEN_ITERATIONS:
             spans = (word.instruction.cells[-1].span for word in context.words if word.instruction)
-            raise BadInput(
-                f"this loop has not ended after {trips:,} iterations, the limit for one loop", next(spans, None)
-            )
+            raise BadInput(NOT_ENDED, next(spans, None))
         for scalar, word in self._captured.items():
             scalars[scalar] = word
         self.busy, self.stalled = self.busy + time, self.stalled + stalled

@@ -10,6 +10,7 @@ from meshloom.ir.affine import Affine, spelled
 from meshloom.ir.function import Apply, Assign, Const, Expr, Function, Var
 from meshloom.ir.graph import IteratorKind, Lookup, Operation, TensorRead, index
 from meshloom.ir.layout import Border, Digit, Layout, row_major
+from meshloom.ir.ops import ORDER_DEPENDENT
 from meshloom.ir.precision import Precision
 from meshloom.ir.tensor import Tensor
 from meshloom.transform.raising.nests import RegionWrite
@@ -53,7 +54,7 @@ class OperationWriter:
             if part in self._stored or part.op == "fold" or (part.has_fold and part.loops < loops):
                 return self._temporary(part)
             if part.op == "started":
-                if self.values.ordered and part.args[1].data[0] in ("fadd", "fmul"):
+                if self.values.ordered and part.args[1].data[0] in ORDER_DEPENDENT:
                     raise NotRegular("--ordered-floats keeps a sum's first value first", self._span)
                 return self.values.apply(part.args[1].data[0], *(self._without_folds(arg, loops) for arg in part.args))
             return None

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from meshloom.errors import Span
 from meshloom.ir.affine import Affine, combine
-from meshloom.ir.ops import IDENTITIES, OPS, Kind, for_kind
+from meshloom.ir.ops import IDENTITIES, OPS, ORDER_DEPENDENT, Kind, for_kind
 
 MAX_DEPTH = 100
 
@@ -133,7 +133,7 @@ class NestValues:
     def folded(self, op: str, first: NestValue, loops: tuple[str, ...], term: NestValue) -> NestValue:
         """`first`, combined with `term` in each iteration of the loops."""
         if term.op == "fold" and term.data[0] == op:
-            if self.ordered and op in ("fadd", "fmul") and term in self._complete:
+            if self.ordered and op in ORDER_DEPENDENT and term in self._complete:
                 raise NotRegular("--ordered-floats keeps a sum of sums apart")
             loops, term = (*loops, *term.data[1]), term.args[0]
         return self.started(first, self.make("fold", term.kind, [term], (op, loops)))

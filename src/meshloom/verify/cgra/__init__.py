@@ -44,8 +44,8 @@ def smtlib(design: Design) -> str:
     from meshloom.verify.cgra.function import claim
     from meshloom.verify.equivalence.smt import script
 
-    target, workload, op = design.target, design.workload, design.phases[0].stages[0].program[0]
-    assert isinstance(target, Cgra) and isinstance(op, Modulo) and not isinstance(workload, Graph | Collective)
+    target, workload, op = design.target, design.workload, design.phases[0].configuration
+    assert isinstance(target, Cgra) and not isinstance(workload, Graph | Collective)
     if isinstance(workload, DataflowGraph):
         raise Refused("a dataflow graph has no values, so there is no equivalence to export", ["values"])
     function = as_function(workload, design.options)

@@ -45,7 +45,7 @@ class CgraReadback:
         require(op.arguments.keys() == self._kinds.keys(), "the configuration does not take the source's parameters")
         body: list[Stmt] = [_assign(self._scalar(k), Var(name, self._kinds[name])) for name, k in op.arguments.items()]
         body += self._program(op.program)
-        returned = {name for result in source.results for name in result.names}
+        returned = set(source.result_names)
         require(op.results.keys() == returned - self._arrays.keys(), "the configuration does not give the results")
         body += [_assign(self._named(name, op.scalars[k].kind), self._scalar(k)) for name, k in op.results.items()]
         require(len(set(self.numbers)) == len(self.numbers), "two loops claim one number")

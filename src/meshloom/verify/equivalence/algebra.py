@@ -1,11 +1,10 @@
 """The operations of the table on terms. Each rewrite here holds for all words, or records what it assumes."""
 
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from functools import reduce
 from typing import Any
 
-from meshloom.ir.ops import OPS
+from meshloom.ir.ops import IDENTITIES, OPS
 from meshloom.verify.equivalence.terms import Ring, Sort, Term, combined, in_order, reachable, symbols_of
 from meshloom.verify.findings import Refuted
 
@@ -13,7 +12,7 @@ FUSED = "a float multiply and the add that takes it may be one operation"
 ORDERED = "no float that is compared is NaN, and the sign of a zero is of no account"
 
 _ALIASES = {"pymin": "fmin", "pymax": "fmax", "wadd": "add", "wsub": "sub", "wmul": "mul", "fselect": "select"}
-_FLOAT_IDENTITIES = {"fadd": 0.0, "fmul": 1.0, "fmin": math.inf, "fmax": -math.inf}
+_FLOAT_IDENTITIES = {op: IDENTITIES[op] for op in ("fadd", "fmul", "fmin", "fmax")}
 
 
 class Terms(Ring):

@@ -85,8 +85,9 @@ def inputs_of(terms: Terms, function: Function, fixed: Mapping[str, int]) -> dic
 
 
 def result_names(function: Function) -> list[str]:
-    returned = [name for result in function.results for name in (result.name, result.length) if name]
-    return list(dict.fromkeys(returned + [array.name for array in function.arrays if array.writes_through]))
+    return list(
+        dict.fromkeys(function.result_names + [array.name for array in function.arrays if array.writes_through])
+    )
 
 
 def entering(terms: Terms, guard: Term, start: Term, stop: Term, step: int) -> Term:

@@ -1,11 +1,11 @@
 """What the checkers of graph transformations share: the meaning of an operation, in forms that can be compared."""
 
 from collections import Counter
-from math import prod
 
 from meshloom.ir.function import Assign, Var
 from meshloom.ir.graph import Graph, Operation, TensorRead
 from meshloom.ir.layout import Layout
+from meshloom.ir.ops import ORDER_DEPENDENT
 from meshloom.ir.tensor import Tensor
 from meshloom.verify.findings import Findings, require
 from meshloom.verify.strides import extremes, is_one_to_one
@@ -29,21 +29,16 @@ def tensors_of(graph: Graph) -> dict[str, Tensor]:
     return tensors
 
 
-def results(operation: Operation) -> int:
-    """The number of elements that it writes."""
-    return prod(size for size, kind in zip(operation.sizes, operation.iterators, strict=True) if kind != "reduce")
-
-
 def may_reassociate(combiner: str, ordered: bool, findings: Findings) -> None:
     """A fold's terms are taken in another order."""
-    if combiner in ("fadd", "fmul"):
+    if combiner in ORDER_DEPENDENT:
         require(not ordered, "a float sum is reordered, against the options")
         findings.assume(REASSOCIATED)
 
 
 def reach(layout: Layout) -> range:
     """The addresses from its lowest to its highest, whatever its borders."""
-    least, most = extremes(layout.offset, ((digit.size, digit.stride) for axis in layout.axes for digit in axis))
+    least, most = extremes(layout.offset, ((digit.size, digit.stride) for digit in layout.digits))
     return range(least, most + 1)
 
 

@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 from meshloom.ir import walk
 from meshloom.ir.function import Apply, Assign, Const, Expr, For, Function, Load, Stmt, Store, Var
-from meshloom.ir.graph import Graph, Operation, TensorRead
+from meshloom.ir.graph import Graph, Operation, TensorRead, index
 from meshloom.ir.layout import Layout
-from meshloom.ir.ops import IDENTITIES
+from meshloom.ir.ops import IDENTITIES, ORDER_DEPENDENT
 from meshloom.ir.tensor import Tensor
 from meshloom.verify.findings import Findings, Refuted, expect, require
 from meshloom.verify.operations import REASSOCIATED, UNROUNDED, check_form, is_cast, reach, tensors_of
@@ -98,7 +98,7 @@ def _compare(
         require(found.value == expected.value, f"the loops store other values in {name}")
     if source.forwards_narrow:
         findings.assume(UNROUNDED)
-    if not ordered and any(each.combiner in ("fadd", "fmul") for each in run):
+    if not ordered and any(each.combiner in ORDER_DEPENDENT for each in run):
         findings.assume(REASSOCIATED)
     findings.steps += sum(len(each.reads) + len(each.body) for each in run)
     return used
@@ -174,7 +174,7 @@ class _Operations:
 
     def _body(self, number: int, point: Sizes) -> int:
         operation = self.run[number]
-        known = {f"#{axis}": value for axis, value in enumerate(point)}
+        known = {index(axis).name: value for axis, value in enumerate(point)}
         for read in operation.reads:
             makers = [at for at in range(number) if self.run[at].result.tensor == read.layout.tensor]
             if makers:

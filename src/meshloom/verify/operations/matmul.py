@@ -8,7 +8,7 @@ from meshloom.ir.gemm import Gemm
 from meshloom.ir.graph import Graph, Operation
 from meshloom.ir.layout import Digit, Layout
 from meshloom.verify.findings import Findings, Refuted, require
-from meshloom.verify.operations import UNROUNDED, check_form, is_cast, results, tensors_of
+from meshloom.verify.operations import UNROUNDED, check_form, is_cast, tensors_of
 from meshloom.verify.operations.values import LinearValues
 from meshloom.verify.strides import merged_digits
 
@@ -40,7 +40,7 @@ def check(graph: Graph, gemm: Gemm, bound: Mapping[str, str], findings: Findings
             tensors[operation.result.tensor].role == "temporary" or operation.result.tensor == bound["C"],
             "a result is lost",
         )
-    whole = tensors[bound["C"]].role == "output" or results(last) == tensors[bound["C"]].size
+    whole = tensors[bound["C"]].role == "output" or last.result_size == tensors[bound["C"]].size
     require(last.result.tensor == bound["C"] and whole, "the product does not leave C as the group does")
     roles = _roles(first, {name: (bound[name], _walks(storage[name].layout)) for name in "AB"})
     require(

@@ -1,6 +1,5 @@
 """Channels last: element c * places + p of a temporary moves to p * channels + c, in every operation alike."""
 
-from msgspec import msgpack
 from msgspec.structs import replace
 
 from meshloom.ir.graph import Operation
@@ -9,7 +8,7 @@ from meshloom.ir.rewrites import Rewrite
 from meshloom.ir.workload import Options, Workload
 from meshloom.verify.findings import Findings, require
 from meshloom.verify.operations import tensors_of
-from meshloom.verify.steps import same_tensors
+from meshloom.verify.steps import identical, same_tensors
 
 
 def check(before: Workload, step: Rewrite, options: Options, findings: Findings) -> None:
@@ -34,7 +33,7 @@ def check(before: Workload, step: Rewrite, options: Options, findings: Findings)
             new = replace(new, reads=reads, result=old.result)
         else:
             require(shapes.keys().isdisjoint((*old.sources, *old.destinations)), what)
-        require(msgpack.encode(old) == msgpack.encode(new), what)
+        require(identical(old, new), what)
         findings.steps += 1
 
 

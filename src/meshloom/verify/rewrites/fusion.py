@@ -3,16 +3,14 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
-from msgspec import msgpack
-
 from meshloom.ir.graph import Call, Graph, Operation
 from meshloom.ir.rewrites import Rewrite
 from meshloom.ir.tensor import Tensor
 from meshloom.ir.workload import Options, Workload
 from meshloom.verify.findings import Findings, blaming, expect, require
-from meshloom.verify.operations import check_form, results, tensors_of, uses_of
+from meshloom.verify.operations import check_form, tensors_of, uses_of
 from meshloom.verify.operations.canonical import canonical
-from meshloom.verify.steps import graphs
+from meshloom.verify.steps import graphs, identical
 
 
 def check(before: Workload, step: Rewrite, options: Options, findings: Findings) -> None:
@@ -30,7 +28,7 @@ def check(before: Workload, step: Rewrite, options: Options, findings: Findings)
     for each in fused.nodes:
         call = expect(each, Call, f"'{each.name}' is in no group")
         if isinstance(pending[-1], Call):
-            require(msgpack.encode(call) == msgpack.encode(pending.pop()), f"fusion changes the call '{call.name}'")
+            require(identical(call, pending.pop()), f"fusion changes the call '{call.name}'")
         else:
             (group,) = graphs(call.callee)
             members = [node for _ in group.nodes if isinstance(node := pending.pop(), Operation)]
@@ -91,7 +89,7 @@ def _check_tensors(
         crossing = ours.name in call.reads, ours.name in call.writes
         require(crossing == (ours.comes_in, ours.goes_out), f"misbinds '{name}'")
         if ours.name not in call.reads and name in filled:
-            replaced = users and name not in users[0].sources and results(users[0]) == theirs.size
+            replaced = users and name not in users[0].sources and users[0].result_size == theirs.size
             require(replaced, f"loses what '{name}' held")
         if ours.name not in call.writes and any(name in each.destinations for each in users):
             require(theirs.role == "temporary" and uses[name] == len(users), f"does not store '{name}'")

@@ -1,14 +1,13 @@
 """In place: results go to other temporaries, and each call still reads the values that it did."""
 
-from msgspec import msgpack
 from msgspec.structs import replace
 
 from meshloom.ir.graph import Call, Graph
 from meshloom.ir.rewrites import Rewrite
 from meshloom.ir.workload import Options, Workload
 from meshloom.verify.findings import Findings, Refuted, require
-from meshloom.verify.operations import check_form, results, tensors_of
-from meshloom.verify.steps import graphs
+from meshloom.verify.operations import check_form, tensors_of
+from meshloom.verify.steps import graphs, identical
 
 
 def check(before: Workload, step: Rewrite, options: Options, findings: Findings) -> None:
@@ -40,7 +39,7 @@ def check(before: Workload, step: Rewrite, options: Options, findings: Findings)
 
 def _sources(old: Call, new: Call) -> dict[str, str]:
     """The source's tensor that each of the new call's operands must hold."""
-    if old.callee is new.callee or msgpack.encode(old.callee) == msgpack.encode(new.callee):
+    if old.callee is new.callee or identical(old.callee, new.callee):
         return old.reads
     group, merged = graphs(old.callee, new.callee)
     (operand,), (result,) = old.reads.keys() - new.reads.keys(), old.writes
@@ -54,7 +53,7 @@ def _check_merged(group: Graph, merged: Graph, operand: str, result: str, call: 
     *earlier, last = operations = group.operations
     was, now = tensors[operand], tensors[result]
     check_form(last, tensors)
-    whole = (last.result.tensor, results(last), now.role) == (result, now.size, "output")
+    whole = (last.result.tensor, last.result_size, now.role) == (result, now.size, "output")
     untouched = (
         all(result not in (*each.sources, *each.destinations) for each in earlier) and result not in last.sources
     )
@@ -68,4 +67,4 @@ def _check_merged(group: Graph, merged: Graph, operand: str, result: str, call: 
             for each in operations
         ),
     )
-    require(len(operations) == len(group.nodes) and msgpack.encode(expected) == msgpack.encode(merged), fault)
+    require(len(operations) == len(group.nodes) and identical(expected, merged), fault)

@@ -9,7 +9,7 @@ from meshloom.ir.rewrites import Rewrite
 from meshloom.ir.workload import Options, Workload
 from meshloom.verify.findings import Findings, Refuted, blaming, require
 from meshloom.verify.operations import loops, matmul
-from meshloom.verify.steps import same_tensors
+from meshloom.verify.steps import identical, same_tensors
 
 
 def check(before: Workload, step: Rewrite, options: Options, findings: Findings) -> None:
@@ -46,4 +46,4 @@ def _check_call(old: Call, new: Call, bound: dict[str, str], ordered: bool, find
         case Graph() as group, Function() as function:
             loops.check(group, function, ordered, findings)
         case _:
-            require(msgpack.encode(old.callee) == msgpack.encode(new.callee), "the callee is changed")
+            require(identical(old.callee, new.callee), "the callee is changed")

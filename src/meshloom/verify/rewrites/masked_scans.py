@@ -1,27 +1,26 @@
 """Masked scans: a last iterator takes the scan's place in all that is read, and terms past the result's are void."""
 
-from msgspec import msgpack
 from msgspec.structs import replace
 
 from meshloom.ir import walk
 from meshloom.ir.function import Apply, Const
 from meshloom.ir.graph import Operation, index
 from meshloom.ir.layout import Digit
-from meshloom.ir.ops import IDENTITIES
+from meshloom.ir.ops import IDENTITIES, ORDER_DEPENDENT
 from meshloom.ir.rewrites import Rewrite
 from meshloom.ir.workload import Options, Workload
 from meshloom.verify.findings import Findings, Refuted, require
-from meshloom.verify.steps import same_tensors
+from meshloom.verify.steps import identical, same_tensors
 
 
 def check(before: Workload, step: Rewrite, options: Options, findings: Findings) -> None:
     source, result = same_tensors(before, step)
     for old, new in zip(source.nodes, result.nodes, strict=True):
         findings.steps += 1
-        if msgpack.encode(old) != msgpack.encode(new):
+        if not identical(old, new):
             if not (isinstance(old, Operation) and isinstance(new, Operation) and _is_masked(old, new)):
                 raise Refuted(f"masking changes what '{old.name}' gives")
-            require(not options.ordered_floats or old.combiner not in ("fadd", "fmul"), "a float sum is reordered")
+            require(not options.ordered_floats or old.combiner not in ORDER_DEPENDENT, "a float sum is reordered")
 
 
 def _is_masked(scan: Operation, fold: Operation) -> bool:
@@ -43,5 +42,5 @@ def _is_masked(scan: Operation, fold: Operation) -> bool:
     match last.value:
         case Apply("fselect" | "select", (Apply("le", compared), kept, Const(void))):
             masked = (compared, kept, void) == ((index(count), index(axis)), value, IDENTITIES[scan.combiner])
-            return masked and last.target.kind == value.kind and msgpack.encode(steps) == msgpack.encode(renamed)
+            return masked and last.target.kind == value.kind and identical(steps, renamed)
     return False

@@ -1,6 +1,5 @@
 """Online softmax: a factor that is the same for all the terms of a contraction's sum is applied to the sum instead."""
 
-from msgspec import msgpack
 from msgspec.structs import replace
 
 from meshloom.ir.function import Apply, Assign, Var
@@ -10,7 +9,8 @@ from meshloom.ir.rewrites import Rewrite
 from meshloom.ir.workload import Options, Workload
 from meshloom.verify.findings import Findings, Refuted, require
 from meshloom.verify.operations import check_form, tensors_of, writers
-from meshloom.verify.steps import graphs
+from meshloom.verify.steps import graphs, identical
+from meshloom.verify.strides import merged_walks
 
 Walks = list[tuple[int, ...]]
 """Each iterator's size, and then its stride in each of some layouts."""
@@ -34,7 +34,7 @@ def check(before: Workload, step: Rewrite, options: Options, findings: Findings)
                 raise Refuted(f"online softmax drops '{node.name}'")
             scalings[node.result.tensor] = node
         elif changed.isdisjoint(node.sources):
-            require(msgpack.encode(next(nodes)) == msgpack.encode(node), f"online softmax changes '{node.name}'")
+            require(identical(next(nodes), node), f"online softmax changes '{node.name}'")
         else:
             _check_moved(node, next(nodes), next(nodes), scalings, result, set(old))
         written.update(node.destinations)
@@ -52,13 +52,11 @@ def _check_moved(
     ((scaled, unscaled),) = ((a, b) for a, b in zip(whole.reads, product.reads, strict=True) if a != b)
     rest = replace(product, reads=whole.reads, result=whole.result)
     require(whole.is_contraction and product.is_contraction and whole.combiner == "fadd", what)
-    require(msgpack.encode(rest) == msgpack.encode(whole) and scaled.name == unscaled.name, what)
+    require(identical(rest, whole) and scaled.name == unscaled.name, what)
     scaling, sums, depth = scalings[scaled.layout.tensor], product.result, whole.iterators.count("parallel")
     require(sums.tensor not in old and tensors[sums.tensor].precision is tensors[whole.result.tensor].precision, what)
     require(set(whole.iterators[depth:]) == {"reduce"} and set(scaling.iterators) == {"parallel"}, what)
-    require(
-        after.iterators == ("parallel",) * depth and msgpack.encode(after.body) == msgpack.encode(scaling.body), what
-    )
+    require(after.iterators == ("parallel",) * depth and identical(after.body, scaling.body), what)
     require(not after.combiner and after.result == replace(whole.result, axes=whole.result.axes[:depth]), what)
     theirs, ours = ({read.name: read for read in each.reads} for each in (scaling, after))
     match scaling.body:
@@ -84,12 +82,7 @@ def walks(sizes: tuple[int, ...], layouts: tuple[Layout, ...]) -> Walks:
 
 def among(seen: Walks, made: Walks) -> bool:
     """Whether each point of one box has, in every layout at once, the addresses of a point of the other."""
-    lines: list[tuple[int, ...]] = []
-    for size, *strides in sorted(made, key=lambda walk: walk[1]):
-        if lines and strides == [lines[-1][0] * each for each in lines[-1][1:]]:
-            lines[-1] = (lines[-1][0] * size, *lines[-1][1:])
-        else:
-            lines.append((size, *strides))
+    lines = merged_walks(made)
     left = [line[0] - 1 for line in lines]
     for size, *strides in (walk for walk in seen if any(walk[1:])):
         along = [n for n, line in enumerate(lines) if 0 < line[1] <= strides[0]]

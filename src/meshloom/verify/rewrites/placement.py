@@ -1,18 +1,17 @@
 """Placement: nothing changes but where tensors are and how they are paged. The handovers are checked apart."""
 
-from msgspec import msgpack
 from msgspec.structs import replace
 
 from meshloom.ir.graph import Call, Graph
 from meshloom.ir.rewrites import Rewrite
 from meshloom.ir.workload import Options, Workload
 from meshloom.verify.findings import Findings, require
-from meshloom.verify.steps import graphs
+from meshloom.verify.steps import graphs, identical
 
 
 def check(before: Workload, step: Rewrite, options: Options, findings: Findings) -> None:
     source, placed = graphs(before, step.result)
-    require(msgpack.encode(_unplaced(source)) == msgpack.encode(_unplaced(placed)), "placement changes the program")
+    require(identical(_unplaced(source), _unplaced(placed)), "placement changes the program")
     findings.steps += len(placed.nodes)
 
 

@@ -106,7 +106,7 @@ class _Flows:
         fault = f"the statement at line {copy.span.line} stands for none of the source's"
         if not isinstance(copy, Assign | Store) or not isinstance(copy.value, Location):
             raise Refuted(fault)
-        places = copy.value, copy.target if isinstance(copy, Assign) else Load(copy.array, copy.index, copy.span)
+        places = copy.value, _target(copy)
         require(len({_format(place, self.arrays[1]) for place in places}) == 1, fault)
         load, store = (f"Copy{own.place}_{side}[{_vector(own)}]" for side in (0, 1))
         for writes, (place, point) in enumerate(zip(places, (load, store), strict=True)):
@@ -235,11 +235,7 @@ class _Comparison:
         self.fault = f"the statement at line {old.span.line} is changed"
         if isinstance(old, Assign | Store) and isinstance(new, Assign | Store):
             yield from self._expressions(old.value, new.value)
-            targets = (
-                each.target if isinstance(each, Assign) else Load(each.array, each.index, each.span)
-                for each in (old, new)
-            )
-            yield from self._places(next(targets), next(targets), writes=True)
+            yield from self._places(_target(old), _target(new), writes=True)
             return
         require(type(old) is type(new), self.fault)
         for pair in zip(walk.operands(old), walk.operands(new), strict=True):
@@ -329,6 +325,10 @@ def _format(place: Location, arrays: Mapping[str, ArrayVar]) -> Precision:
         return arrays[place.array].precision
     require(place.name not in arrays, f"'{place.name}' is an array and a scalar")
     return Precision.Fp32 if place.kind == "float" else Precision.Int64
+
+
+def _target(statement: Assign | Store) -> Location:
+    return statement.target if isinstance(statement, Assign) else Load(statement.array, statement.index, statement.span)
 
 
 def _name(place: Location) -> str:

@@ -1,6 +1,5 @@
 """Scaling: a contraction reads what its scaled operands were made from, and its result is scaled instead."""
 
-from msgspec import msgpack
 from msgspec.structs import replace
 
 from meshloom.ir.function import Apply, Assign, Const, Var
@@ -11,7 +10,8 @@ from meshloom.ir.tensor import Tensor
 from meshloom.ir.workload import Options, Workload
 from meshloom.verify.findings import Findings, Refuted, require
 from meshloom.verify.operations import check_form, tensors_of, writers
-from meshloom.verify.steps import graphs
+from meshloom.verify.steps import graphs, identical
+from meshloom.verify.strides import merged_walks
 
 
 def check(before: Workload, step: Rewrite, options: Options, findings: Findings) -> None:
@@ -35,7 +35,7 @@ def check(before: Workload, step: Rewrite, options: Options, findings: Findings)
             require(unchanged and alike and new.keys() >= set(node.sources), f"'{node.name}' cannot be put off")
             waiting[node.result.tensor] = node
         elif new.keys() >= {*node.sources, *node.destinations}:
-            require(msgpack.encode(next(nodes)) == msgpack.encode(node), f"scaling changes '{node.name}'")
+            require(identical(next(nodes), node), f"scaling changes '{node.name}'")
         else:
             _check_product(node, next(nodes), next(nodes), waiting, old, new)
     require(next(nodes, None) is None, "scaling adds an operation")
@@ -69,9 +69,8 @@ def _check_product(
             require(
                 replace(ours, layout=theirs.layout) == theirs and _composes(theirs.layout, made, ours.layout), fault
             )
-    kept = tuple(axis for axis, kind in zip(was.result.axes, was.iterators, strict=True) if kind != "reduce")
-    each = replace(was.result, axes=kept)
-    require(_constant(scale) == factor and scale.result == each and len(scale.iterators) == len(kept), fault)
+    each = was.written
+    require(_constant(scale) == factor and scale.result == each and len(scale.iterators) == len(each.axes), fault)
     require(scale.reads[0].layout == replace(each, tensor=between), fault)
 
 
@@ -92,13 +91,9 @@ def _composes(outer: Layout, scale: Operation, found: Layout) -> bool:
     The scale's iterators, with those merged that walk on from one another, are digits of the address. A step of `outer`
     adds to each digit, and so long as none overflows, both addresses are linear in the steps.
     """
-    source, digits = scale.reads[0].layout, list[list[int]]()
-    walks = ((w.stride, r.stride, w.size) for (w,), (r,) in zip(scale.result.axes, source.axes, strict=True))
-    for written, read, size in sorted(each for each in walks if each[2] > 1):
-        if digits and (written, read) == (digits[-1][0] * digits[-1][2], digits[-1][1] * digits[-1][2]):
-            digits[-1][2] *= size
-        else:
-            digits.append([written, read, size])
+    source = scale.reads[0].layout
+    walks = ((w.size, w.stride, r.stride) for (w,), (r,) in zip(scale.result.axes, source.axes, strict=True))
+    digits = merged_walks(each for each in walks if each[0] > 1)
     if outer.borders or outer.offset != scale.result.offset or replace(found, axes=source.axes) != source:
         return False
     highest = [0] * len(digits)
@@ -106,11 +101,11 @@ def _composes(outer: Layout, scale: Operation, found: Layout) -> bool:
         if step.size == 1 and ours == replace(step, stride=ours.stride):  # it takes no step
             continue
         rest, moved = step.stride, 0
-        for place, (written, read, _) in reversed(list(enumerate(digits))):
+        for place, (_, written, read) in reversed(list(enumerate(digits))):
             units, rest = divmod(rest, written)
             highest[place], moved = highest[place] + units * (step.size - 1), moved + units * read
             if units < 0:
                 return False
         if rest or ours != replace(step, stride=moved):
             return False
-    return all(top < size for top, (_, _, size) in zip(highest, digits, strict=True))
+    return all(top < size for top, (size, _, _) in zip(highest, digits, strict=True))

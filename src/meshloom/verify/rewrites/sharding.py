@@ -6,7 +6,6 @@ The check follows what each of a chip's tensors holds of the source's: the whole
 from collections import Counter
 from typing import NamedTuple
 
-from msgspec import msgpack
 from msgspec.structs import replace
 
 from meshloom.ir import walk
@@ -15,11 +14,12 @@ from meshloom.ir.gemm import Gemm
 from meshloom.ir.gemm_graph import product_graph
 from meshloom.ir.graph import Call, Graph, Operation, index
 from meshloom.ir.layout import Layout
+from meshloom.ir.ops import ORDER_DEPENDENT
 from meshloom.ir.rewrites import Rewrite
 from meshloom.ir.workload import Options, Workload
 from meshloom.verify.findings import Findings, Refuted, blaming, require
-from meshloom.verify.operations import check_form, results, tensors_of
-from meshloom.verify.steps import graphs
+from meshloom.verify.operations import check_form, tensors_of
+from meshloom.verify.steps import graphs, identical
 
 
 class _Holding(NamedTuple):
@@ -52,7 +52,7 @@ def check(before: Workload, step: Rewrite, options: Options, findings: Findings)
             complete = (found.tensor, found.run) == dealt and found.writes == system.writes[name] and not found.combiner
             require(complete and system.own[name].role == tensor.role, f"the chips do not give back '{name}'")
     findings.steps += len(local.nodes)
-    if any(getattr(node.callee, "combiner", "") in ("fadd", "fmul") for node in local.calls):
+    if any(getattr(node.callee, "combiner", "") in ORDER_DEPENDENT for node in local.calls):
         require(not options.ordered_floats, "a float sum is split over chips, against --ordered-floats")
         findings.assume("a float sum that is split over chips is reordered")
 
@@ -117,16 +117,14 @@ class _System:
         if isinstance(whole, Call) or isinstance(part, Call):
             if not (isinstance(whole, Call) and isinstance(part, Call)):
                 raise Refuted("is not the source's")
-            require(msgpack.encode(replace(part, reads=whole.reads)) == msgpack.encode(whole), "is not the source's")
+            require(identical(replace(part, reads=whole.reads), whole), "is not the source's")
             require(not any(self._read(part.reads[own], name).run for own, name in whole.reads.items()), "gets a shard")
             for name in whole.destinations:
                 self._write(name, name, fills=name not in whole.sources)
             return
         check_form(part, self.own)
         same = replace(part, reads=whole.reads, result=whole.result)
-        require(
-            msgpack.encode(same) == msgpack.encode(whole) and len(part.reads) == len(whole.reads), "does other work"
-        )
+        require(identical(same, whole) and len(part.reads) == len(whole.reads), "does other work")
         split = [axis for axis, sizes in enumerate(zip(whole.sizes, part.sizes, strict=True)) if len({*sizes}) > 1]
         require(len(split) < 2 and all(whole.sizes[at] == part.sizes[at] * self.chips for at in split), "misses points")
         axis = split[0] if split else None
@@ -143,7 +141,7 @@ class _System:
         run = 0 if axis is None else whole.result.axes[axis][0].stride * part.sizes[axis]
         self._same_elements(whole.result, part.result, axis, run)
         combiner = whole.combiner if axis is not None and whole.iterators[axis] == "reduce" else ""
-        fills = results(whole) == self.wholes[whole.result.tensor].size
+        fills = whole.result_size == self.wholes[whole.result.tensor].size
         self._write(part.result.tensor, whole.result.tensor, fills, run, combiner)
 
     def _same_elements(self, whole: Layout, part: Layout, axis: int | None, run: int) -> None:

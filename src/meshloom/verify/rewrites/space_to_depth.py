@@ -4,7 +4,6 @@ Each old term is found at its own place in the new sum. The copy of the filters 
 so the other terms are zeros.
 """
 
-from msgspec import msgpack
 from msgspec.structs import replace
 
 from meshloom.ir.graph import Operation
@@ -12,6 +11,7 @@ from meshloom.ir.rewrites import Rewrite
 from meshloom.ir.workload import Options, Workload
 from meshloom.verify.findings import Findings, Refuted, require
 from meshloom.verify.rewrites.unfolding import FINITE, IteratorForm, address, bounds, copied_from, with_their_copies
+from meshloom.verify.steps import identical
 from meshloom.verify.strides import is_one_to_one
 
 
@@ -51,7 +51,7 @@ def _has_the_same_terms(
         return False
     reads = tuple(replace(ours, layout=theirs.layout) for ours, theirs in zip(new.reads, old.reads, strict=True))
     rest = replace(new, iterators=old.iterators, reads=reads, result=old.result)
-    if new.iterators != kinds or msgpack.encode(rest) != msgpack.encode(old) or any(each.lookup for each in reads):
+    if new.iterators != kinds or not identical(rest, old) or any(each.lookup for each in reads):
         return False
 
     window, stored, source = new.reads[place].layout, new.reads[1 - place].layout, copy.reads[0].layout

@@ -104,7 +104,7 @@ def as_one(partial: Operation, final: Operation) -> Operation | None:
     read = copied(final)
     if not read or read.layout.borders:
         return None
-    written = [axis for axis, kind in zip(partial.result.axes, partial.iterators, strict=True) if kind != "reduce"]
+    written = partial.written.axes
     exact = replace(read.layout, axes=()) == replace(partial.result, axes=())
     exact = exact and len(written) == len(read.layout.axes) and set(written) == set(read.layout.axes)
     alike = final.combiner == partial.combiner and OPS[final.combiner].commutes

@@ -5,7 +5,6 @@ A product's sums may first get more terms, in each of which one factor is outsid
 
 from collections.abc import Iterator, Mapping
 
-from msgspec import msgpack
 from msgspec.structs import replace
 
 from meshloom.ir.graph import Operation
@@ -15,7 +14,7 @@ from meshloom.ir.tensor import Tensor
 from meshloom.ir.workload import Options, Workload
 from meshloom.verify.findings import Findings, Refuted, require
 from meshloom.verify.operations import check_form, copied, tensors_of
-from meshloom.verify.steps import with_temporaries
+from meshloom.verify.steps import identical, with_temporaries
 from meshloom.verify.strides import extremes
 
 FINITE = "an image is finite, so that its product with a filter's padding is zero"
@@ -37,7 +36,7 @@ def check(before: Workload, step: Rewrite, options: Options, findings: Findings)
                 require(tensors[copy.result.tensor].precision == tensors[image.tensor].precision, what)
                 require(_finds(theirs.layout, ours.layout, image, copy.result, hints), what)
                 reads[place] = replace(ours, layout=theirs.layout)
-        require(msgpack.encode(replace(user, reads=tuple(reads))) == msgpack.encode(node), what)
+        require(identical(replace(user, reads=tuple(reads)), node), what)
 
 
 def with_their_copies(
@@ -53,7 +52,7 @@ def with_their_copies(
             require(user.result.tensor not in made, f"{name} writes '{user.result.tensor}' twice")
             copies[user.result.tensor] = user
             made.add(user.result.tensor)
-        if msgpack.encode(user) == msgpack.encode(node):
+        if identical(user, node):
             stale = any(each in node.destinations for copy in copies.values() for each in copy.sources)
             require(not stale, f"{name} copies what '{node.name}' then changes")
             continue

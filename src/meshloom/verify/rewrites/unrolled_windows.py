@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from msgspec import msgpack
 from msgspec.structs import replace
 
 from meshloom.ir.function import Apply, Assign, Expr, Var
@@ -11,7 +10,7 @@ from meshloom.ir.graph import Operation, TensorRead
 from meshloom.ir.rewrites import Rewrite
 from meshloom.ir.workload import Options, Workload
 from meshloom.verify.findings import Findings, Refuted
-from meshloom.verify.steps import same_tensors
+from meshloom.verify.steps import identical, same_tensors
 
 Tap = tuple[int, ...]
 """An offset, and then the start of each border."""
@@ -21,7 +20,7 @@ def check(before: Workload, step: Rewrite, options: Options, findings: Findings)
     source, result = same_tensors(before, step)
     for old, new in zip(source.nodes, result.nodes, strict=True):
         findings.steps += 1
-        if msgpack.encode(old) != msgpack.encode(new) and not (
+        if not identical(old, new) and not (
             isinstance(old, Operation) and isinstance(new, Operation) and _is_unrolled(old, new)
         ):
             raise Refuted(f"unrolling its window changes what '{old.name}' gives")
@@ -33,10 +32,9 @@ def _is_unrolled(fold: Operation, tree: Operation) -> bool:
             kept = [axis for axis, kind in enumerate(fold.iterators) if kind == "parallel"]
         case _:
             return False
-    result = replace(fold.result, axes=tuple(fold.result.axes[axis] for axis in kept))
     if fold.combiner not in ("fmax", "fmin") or "scan" in fold.iterators or read.lookup:
         return False
-    if (tree.iterators, tree.combiner, tree.result) != (("parallel",) * len(kept), "", result):
+    if (tree.iterators, tree.combiner, tree.result) != (("parallel",) * len(kept), "", fold.written):
         return False
     names, axes = [each.name for each in tree.reads], tuple(read.layout.axes[axis] for axis in kept)
     if Counter(_leaves(value, fold.combiner)) != Counter(set(names)) or len(names) != fold.fold_size:

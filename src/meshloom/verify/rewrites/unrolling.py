@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-from msgspec import msgpack
 from msgspec.structs import replace
 
 from meshloom.ir.function import Assign, Const, Expr, For, Stmt, Var, While
@@ -10,7 +9,7 @@ from meshloom.ir.rewrites import Rewrite
 from meshloom.ir.workload import Options, Workload
 from meshloom.verify.findings import Findings, Refuted, require
 from meshloom.verify.scalars import Scalars
-from meshloom.verify.steps import functions
+from meshloom.verify.steps import functions, identical
 
 
 def check(before: Workload, step: Rewrite, options: Options, findings: Findings) -> None:
@@ -19,7 +18,7 @@ def check(before: Workload, step: Rewrite, options: Options, findings: Findings)
     written, scalars = iter(after.body), Scalars.of(before)
     for place, source in enumerate(before.body):
         for statement in _iterations(source, scalars) if place in step.witness["loops"] else [source]:
-            require(msgpack.encode(statement) == msgpack.encode(next(written, None)), "unrolling changes a statement")
+            require(identical(statement, next(written, None)), "unrolling changes a statement")
             scalars.after(statement)
             findings.steps += 1
     require(next(written, None) is None, "unrolling adds a statement")

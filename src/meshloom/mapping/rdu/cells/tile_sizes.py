@@ -60,7 +60,7 @@ class TileSizes:
 
     def _tile(self, choice: Choice, levels: list[tiling.Level], par: int) -> tuple[int, ...]:
         """Outer levels are cut as fine as they go, and the last into as many tiles as the run needs. Each tile
-        pays again for the iterations of a level that stays in order, so under one an instance takes as few as it can."""
+        pays again for the iterations of a level that stays in order, so under one an instance takes the fewest."""
         if not levels:
             return (choice.lanes.get(choice.tops[0], 1),) * len(choice.tile)
         last, grain = levels[-1], levels[-1].size

@@ -44,10 +44,7 @@ class Moves:
         self._wires, self._arrays = wires, arrays
         self.fills: dict[str, list[BufferTransfer]] = defaultdict(list)
         self.drains: dict[str, list[BufferTransfer]] = defaultdict(list)
-        slots = wires.slots
-        uses = (use for side in (slots.reads, slots.writes) for own in side.values() for use in own)
-        self._uses = {(use.stage, use.leaf.order, id(use.access)): use for use in uses}
-        for stage, program in enumerate(slots.programs):
+        for stage, program in enumerate(wires.slots.programs):
             for leaf in program:
                 if isinstance(leaf.op, Move):
                     self._note(stage, leaf, leaf.op)
@@ -68,7 +65,7 @@ class Moves:
             if (read.box.memory in buffers) == (write.box.memory in buffers):
                 raise Undecided(f"{name} has a move that is not between a buffer and an array")
             near, far, table = (write, read, self.fills) if write.box.memory in buffers else (read, write, self.drains)
-            table[near.box.memory].append(self._transfer(self._uses[stage, leaf.order, id(near)], far))
+            table[near.box.memory].append(self._transfer(self._wires.slots.use(stage, leaf, near), far))
 
     def _transfer(self, use: Use, far: Access) -> BufferTransfer:
         if any(normal(axis, use.domain).terms for axis in use.access.box.origin):

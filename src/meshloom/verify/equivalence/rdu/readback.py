@@ -2,10 +2,10 @@
 
 from meshloom.design.cells import Compute, Count
 from meshloom.design.design import Design, Phase
-from meshloom.design.program import leaves
 from meshloom.errors import BadInput
 from meshloom.interp.evaluate import evaluate
 from meshloom.ir.function import Function
+from meshloom.ir.ops import ORDER_DEPENDENT
 from meshloom.ir.precision import Precision
 from meshloom.target.rdu import Rdu
 from meshloom.verify.equivalence.algebra import Terms
@@ -36,13 +36,7 @@ class Readback:
         self.design, self.function, self.target, self.findings = design, function, target, findings
         self.arrays = {array.name: array for array in function.arrays}
         self.tensors = design.tensors_by_name
-        computes = [
-            op
-            for phase in design.phases
-            for stage in phase.stages
-            for op in leaves(stage.program)
-            if isinstance(op, Compute)
-        ]
+        computes = [op for phase in design.phases for op in phase.ops if isinstance(op, Compute)]
         self.terms = Terms(self._width(computes))
         inputs = inputs_of(self.terms, function, self._fixed(computes))
         self._check_tensors()
@@ -155,7 +149,7 @@ class Readback:
                 require(
                     not (is_apart and self.design.options.as_written), "a loop is reassociated, against the options"
                 )
-                if register.reduces in ("fadd", "fmul"):
+                if register.reduces in ORDER_DEPENDENT:
                     what = f"the float {'sum' if register.reduces == 'fadd' else 'product'} '{register.variable}'"
                     require(not self.design.options.ordered_floats, f"{what} is reordered, against the options")
                     self.findings.assume(f"{what} may be taken in any order")

@@ -14,7 +14,7 @@ from meshloom.verify.equivalence.summary import BodySummary, CounterSymbol, Loop
 from meshloom.verify.equivalence.terms import own_symbol, symbols_of
 from meshloom.verify.findings import Refuted, Undecided, require
 from meshloom.verify.iteration_domain import Domain, normal, runs, span
-from meshloom.verify.tiling import RepeatedBox, Stride, miscounted
+from meshloom.verify.tiling import miscounted, swept
 
 
 class ChunkedLoop(NamedTuple):
@@ -115,7 +115,7 @@ class Tiles:
             if max(totals[1:], default=1) == 1 and not rises(chunks[0], domain):
                 raise Undecided(f"stage '{path.runner.name}' does not take its chunks in order")
             self.chunks[number] = [chunks[cut.depth] for cut in self.cuts]
-            tiles.append(_taken(chunks, domain))
+            tiles.append(swept(chunks, (1,) * len(chunks), domain, "one counter moves the chunks of two loops"))
         if wrong := miscounted(tiles, tuple(totals)):
             raise Refuted(f"chunk {list(wrong[0])} of {first.levels[0].name} is run {wrong[1]} times")
         return [cut.depth for cut in self.cuts]
@@ -180,19 +180,3 @@ def rises(number: Affine, domain: Domain) -> bool:
                 return False
             reach += weights[axis.counter] * (axis.size - 1)
     return True
-
-
-def _taken(chunks: list[Affine], domain: Domain) -> RepeatedBox:
-    repeats = []
-    for axis in domain:
-        moves = [
-            Stride(step, at, axis.size)
-            for at, each in enumerate(chunks)
-            for name, step in each.terms
-            if name == axis.counter
-        ]
-        if len(moves) > 1:
-            raise Undecided("one counter moves the chunks of two loops")
-        repeats += moves or [Stride(0, 0, axis.size)]
-    corner = {axis.counter: axis.start for axis in domain}
-    return RepeatedBox(tuple(chunk.at(corner) for chunk in chunks), (1,) * len(chunks), tuple(sorted(repeats)))

@@ -7,6 +7,7 @@ not raised are a call, whose body must be those very statements.
 from meshloom.ir import walk
 from meshloom.ir.function import Function
 from meshloom.ir.graph import Call, Graph
+from meshloom.ir.ops import ORDER_DEPENDENT
 from meshloom.ir.precision import Precision
 from meshloom.ir.rewrites import Rewrite
 from meshloom.ir.workload import Options, Workload
@@ -32,7 +33,7 @@ def check(before: Workload, step: Rewrite, options: Options, findings: Findings)
     findings.assume("the front end read the source rightly")
     findings.assume("the source ends without an error")
     sums = {node.combiner for node in graph.operations}
-    if sums & {"fadd", "fmul"} and not options.ordered_floats:
+    if sums & ORDER_DEPENDENT and not options.ordered_floats:
         findings.assume("float sums and products may be reordered, and a common factor taken out of a sum")
     for scalar in before.scalars:
         if scalar.name in before.sizes:
@@ -55,8 +56,7 @@ def _compare(function: Function, graph: Graph, terms: ArrayTerms) -> None:
         else:
             check_form(node, tensors_of(graph))
             operations.run(node)
-    seen = [array.name for array in function.arrays if array.writes_through]
-    seen += [name for result in function.results for name in (result.name, result.length) if name]
+    seen = [*(array.name for array in function.output_arrays), *function.result_names]
     outputs = {tensor.name for tensor in graph.tensors if tensor.goes_out}
     for name in seen:
         if name in source.states:
@@ -70,8 +70,7 @@ def _compare(function: Function, graph: Graph, terms: ArrayTerms) -> None:
 
 
 def _first_contents(function: Function, graph: Graph, terms: ArrayTerms) -> tuple[Contents, Contents]:
-    arrays, tensors = {array.name: array for array in function.arrays}, graph.tensors_by_name
-    require(len(tensors) == len(graph.tensors), "two tensors have one name")
+    arrays, tensors = {array.name: array for array in function.arrays}, tensors_of(graph)
     for name, tensor in tensors.items():
         given = name in arrays and arrays[name].role == "parameter"
         require(given == tensor.comes_in, f"tensor '{name}' has the wrong role")

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from meshloom.ir.ops import IDENTITIES, OPS
+from meshloom.ir.ops import IDENTITIES, OPS, ORDER_DEPENDENT
 
 _SUMS = {"fadd": "fmul", "add": "mul", "wadd": "wmul"}
 """Each sum, and the product that distributes over it."""
@@ -138,7 +138,7 @@ class ArrayTerms:
         """A fold that starts from `first`. Where order matters, that differs from combining the two afterwards."""
         if fold is self.literal(IDENTITIES[op]):
             return first
-        if self.ordered and op in ("fadd", "fmul"):
+        if self.ordered and op in ORDER_DEPENDENT:
             return self.make("started", (first, fold), op)
         return fold if first is self.literal(IDENTITIES[op]) else self.apply(op, first, fold)
 
