@@ -37,7 +37,16 @@ def joins(group: Graph, target: Tensix) -> str:
         return "a core would multiply the same blocks again"
     if len(products) == 1 and any(map(_cuts_rows, operations[operations.index(products[0]) + 1 :])):
         return "a fold over a few of a product's rows would take its operands out of their tiles"
+    if _folds_parts(operations):
+        return "the parts of a split sum would be worked out on one core again"
     return declines(group, target)
+
+
+def _folds_parts(operations: list[Operation]) -> bool:
+    """Whether a fold of several rows takes in the results of another fold."""
+    folds = [each for each in operations if each.combiner and not each.macs]
+    parts = {each.result.tensor for each in folds}
+    return any(each.result_size > 1 and not parts.isdisjoint(each.sources) for each in folds)
 
 
 def _add_up(operations: list[Operation]) -> bool:
