@@ -213,6 +213,13 @@ def test_causal_attention_has_half_the_useful_work(tmp_path):
     assert useful_macs(network.graph) == 32 * 128 * 32768 * 32769
 
 
+def test_attention_refuses_a_mask_of_one_number(tmp_path):
+    graph = Graph(23)
+    q, k, v = (graph.input(name, [1, 2, 4, 8]) for name in "qkv")
+    with pytest.raises(meshloom.BadInput, match="its mask has no axis for the keys"):
+        meshloom.load(graph.save(tmp_path / "m.onnx", graph.Attention(q, k, v, graph.input("mask", []))))
+
+
 def test_a_step_of_an_lstm_is_a_product_and_one_kernel():
     rows = meshloom.compile(CASES / "tiny_lstm.onnx").rows
     assert sum(not row.macs for row in rows) <= sum(bool(row.macs) for row in rows)

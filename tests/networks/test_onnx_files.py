@@ -112,6 +112,11 @@ def test_a_skipped_operator_of_another_shape_becomes_an_input_and_its_producer_s
         (lambda g, x: g.LpNormalization(x, p=3), "(LpNormalization): its p is 3, and must be 1 or 2"),
         (lambda g, x: g.ScatterND(x, g.input("s", [], TensorProto.INT64), x), "indexes of shape [] do not fit"),
         (lambda g, x: g.Add(x, g.ReduceSum(g.ConstantOfShape([2**18, 2**18]))), "too large to fold"),
+        (lambda g, x: g.Add(x, g.SplitToSequence([1.0, 2, 3], [1, 2])), "gives a sequence of tensors"),
+        (
+            lambda g, x: g.ConvTranspose(g.input("s", [1, 1, 2]), g.weight(1, 1, 2), strides=[10**7]),
+            "a stride over 4,096 is not supported",
+        ),
     ],
 )
 def test_a_wrong_graph_names_its_node(tmp_path, build, message):

@@ -31,6 +31,8 @@ def evaluate_node(node: NodeProto, feeds: Mapping[str, Array], opset: int) -> li
     except Exception as error:  # it raises whatever NumPy does
         cause = str(error.__cause__ or error).partition("\n")[0]
         raise BadInput(f"ONNX's reference evaluator fails on {node.op_type}: {cause}") from None
+    if any(isinstance(each, list) for each in results.values()):
+        raise BadInput(f"{node.op_type} gives a sequence of tensors, which is not supported")
     return [np.asarray(results.get(name, 0)) for name in node.output]
 
 

@@ -63,6 +63,8 @@ def _masked(builder: GraphBuilder, call: NodeCall, scores: Layout, past: int) ->
     mask, lengths, (batch, _, queries, keys) = call.optional(3), call.optional(6), scores.shape
     if mask:
         floats = builder.kind(mask) == "float"
+        if not mask.shape:
+            raise BadInput("its mask has no axis for the keys")
         if mask.shape[-1] < keys:
             mask = padded(builder, mask, {}, (*mask.shape[:-1], keys), -math.inf if floats else 0)
         if floats or call.required(3).element == TensorProto.BOOL:

@@ -11,7 +11,7 @@ import numpy as np
 from meshloom.errors import BadInput
 from meshloom.frontend.convolution import convolution
 from meshloom.frontend.graph_builder import GraphBuilder, GraphValue, Host, constant
-from meshloom.frontend.onnx.call import NodeCall, Operator, known_number
+from meshloom.frontend.onnx.call import NodeCall, Operator, Unsupported, known_number
 from meshloom.frontend.onnx.operators import quantisation
 from meshloom.frontend.onnx.operators.movement import padded, windows_of
 from meshloom.frontend.onnx.operators.products import seed_as_weight
@@ -19,6 +19,8 @@ from meshloom.ir import views
 from meshloom.ir.layout import Digit, Layout
 from meshloom.ir.precision import Precision
 from meshloom.ir.views import Window
+
+MAX_TRANSPOSED_STRIDE = 4096
 
 
 def sliding(call: NodeCall, taps: Sequence[int]) -> list[Window]:
@@ -175,6 +177,8 @@ def _conv_transpose(builder: GraphBuilder, call: NodeCall) -> GraphValue:
     count, rank = call.shape[1], len(windows)
     if groups < 1 or given.shape[0] != image.shape[1] or given.shape[0] % groups:
         raise BadInput(f"filters for {given.shape[0]} channels in {groups} groups do not fit {image.shape[1]} channels")
+    if max(each.stride for each in windows) > MAX_TRANSPOSED_STRIDE:
+        raise Unsupported(f"a stride over {MAX_TRANSPOSED_STRIDE:,}")
     if any(call.required(index).quantised for index in range(2)):
         call.model.notes["Transposed convolutions run in floats, on operands that the chip decodes first."] = None
     seed_as_weight(builder, call, given, max(1, prod(given.shape) // count // prod(each.stride for each in windows)))
