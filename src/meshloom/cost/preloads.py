@@ -1,6 +1,5 @@
 """What preloads add to the calls that host them."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from math import ceil, prod
 from typing import NamedTuple
@@ -10,7 +9,6 @@ from msgspec.structs import replace
 
 from meshloom.cost.estimate import Estimate
 from meshloom.design.design import Design
-from meshloom.design.preload import Preload
 from meshloom.design.preloading import PreloadedBuffer, destination
 from meshloom.ir.addresses import bursts
 from meshloom.target.rdu import Rdu
@@ -28,7 +26,7 @@ def preload_cost(to: PreloadedBuffer, first: int, stop: int, lanes: int, target:
     """Of these rows of a buffer."""
     dram, size, cycles = target.drams[to.tensor.tier], 0, 0.0
     for box, _ in to.boxes(first, stop):
-        starts, words = [origin.const for origin in box.origin], int(dram.burst_bytes / to.tensor.precision.bytes)
+        starts, words = [origin.const for origin in box.origin], target.burst_words(dram.tier, to.tensor.precision)
         moved = dram.burst_bytes * bursts(to.window, list(np.array(starts)[:, None]), box.extent, words)
         sides = zip(starts, box.extent, to.window.shape, strict=True)
         inside = prod(max(0, min(start + length, end) - max(start, 0)) for start, length, end in sides)
@@ -39,10 +37,8 @@ def preload_cost(to: PreloadedBuffer, first: int, stop: int, lanes: int, target:
 def host_estimates(design: Design, parts: Sequence[Estimate]) -> dict[int, Estimate]:
     """By the number of each call that has preloads, from the estimates of the design's `parts`. Their streams are slow
     enough to leave the host its share of the DRAM, so it ends when it would have, or else when they do."""
-    hosted, found = defaultdict[int, list[Preload]](list), {}
-    for preload in design.preloads:
-        hosted[preload.host].append(preload)
-    for host, preloads in hosted.items():
+    found = {}
+    for host, preloads in design.hosted.items():
         own, target = parts[design.order[host]], design.target
         assert isinstance(target, Rdu)
         costs = [preload_cost(destination(design, x), x.first, x.stop, x.lanes, target) for x in preloads]

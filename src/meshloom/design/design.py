@@ -46,6 +46,11 @@ class Buffer(Record, frozen=True):
     def words(self) -> int:
         return prod(self.shape)
 
+    @property
+    def bytes(self) -> float:
+        """Of all its slots."""
+        return self.words * self.depth * self.precision.bytes
+
 
 class Channel(Record, frozen=True):
     """Orders one stage's writes to `buffers` before other stages' reads.
@@ -153,7 +158,7 @@ class Design(Record, frozen=True):
 
     @property
     def program(self) -> Workload:
-        return self.rewrites[-1].result if self.rewrites else self.workload
+        return last_program(self.workload, self.rewrites)
 
     @property
     def rewritten(self) -> "Design":
@@ -176,11 +181,22 @@ class Design(Record, frozen=True):
         """Those that it runs on. A part is one chip's, whatever its options say."""
         return self.options.chips if self.parts else 1
 
+    def part_of(self, call: int) -> "Design":
+        return self.parts[self.order[call]]
+
     @property
     def calls(self) -> list[tuple[Call, "Design"]]:
         """Each call with its part, in the order that they run."""
         calls = self.program.calls if isinstance(self.program, Graph) and self.parts else ()
         return [(call, self.parts[number]) for call, number in zip(calls, self.order, strict=True)]
+
+    @property
+    def hosted(self) -> dict[int, list[Preload]]:
+        """The preloads of each call that carries any. A new dictionary each time."""
+        found: dict[int, list[Preload]] = {}
+        for preload in self.preloads:
+            found.setdefault(preload.host, []).append(preload)
+        return found
 
     @property
     def reconfigurations(self) -> list[int]:
@@ -210,11 +226,15 @@ class Design(Record, frozen=True):
         return [*self.phases, *(phase for _, part in self.calls for phase in part.running_phases)]
 
 
+def last_program(source: Workload, rewrites: Sequence[Rewrite]) -> Workload:
+    return rewrites[-1].result if rewrites else source
+
+
 def composed(
     source: Workload, target: AnyTarget, options: Options, rewrites: Sequence[Rewrite], designs: Sequence[Design]
 ) -> Design:
     """The design that runs one of `designs` for each call of the rewritten source. A tensor is where they keep it."""
-    graph = rewrites[-1].result if rewrites else source
+    graph = last_program(source, rewrites)
     assert isinstance(graph, Graph)
     parts, tiers = {id(design): design for design in designs}, dict[str, str]()
     for call, design in zip(graph.nodes, designs, strict=True):

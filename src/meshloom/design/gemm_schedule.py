@@ -68,6 +68,11 @@ class GemmSchedule(Node, frozen=True):
         return self.rows * self.a_streams * self.block_m
 
     @property
+    def band_height(self) -> int:
+        """A band's rows of a tile, or 0."""
+        return self.band_rows * self.a_streams * self.block_m
+
+    @property
     def width(self) -> int:
         """A tile's columns."""
         return self.cols * self.b_streams * self.block_n

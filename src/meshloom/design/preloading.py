@@ -78,7 +78,7 @@ def preloaded_buffers(part: Design) -> dict[str, PreloadedBuffer]:
 
 
 def destination(design: Design, preload: Preload) -> PreloadedBuffer:
-    return preloaded_buffers(design.parts[design.order[preload.user]])[preload.buffer]
+    return preloaded_buffers(design.part_of(preload.user))[preload.buffer]
 
 
 def guest_name(preload: Preload, name: str) -> str:
@@ -88,7 +88,7 @@ def guest_name(preload: Preload, name: str) -> str:
 
 def hosting(design: Design, host: int, preloads: Sequence[Preload]) -> Design:
     """A call's part with a further stage, after its own, for each of these preloads."""
-    part = design.parts[design.order[host]]
+    part = design.part_of(host)
     (phase,) = part.phases
     units, nets, stages = list(phase.units), list(phase.nets), list(phase.stages)
     buffers, tensors, windows = {each.name: each for each in phase.buffers}, part.tensors_by_name, dict(phase.windows)

@@ -60,6 +60,10 @@ class Gemm(Node, frozen=True):
     def macs(self) -> int:
         return self.batch * self.m * self.n * self.k
 
+    def clipped(self, tile: tuple[int, ...]) -> tuple[int, int]:
+        """The rows and columns of C in a tile that the user gives, by one side or by two."""
+        return min(tile[0], self.m), min(tile[-1], self.n)
+
     def precision(self, operand: str) -> Precision:
         """The format of "A", "B", or of "C" and the extra operands."""
         a = self.dtype or Precision.Fp32

@@ -11,7 +11,7 @@ from meshloom.ir.function import ArrayVar, Assign, Const, Expr, For, Function, L
 from meshloom.ir.gemm import Gemm
 from meshloom.ir.layout import Layout
 from meshloom.ir.ops import for_kind
-from meshloom.ir.rounding import ceil_div
+from meshloom.ir.rounding import even_cut
 from meshloom.ir.workload import Options
 
 BLOCK_SIDE = 4
@@ -22,19 +22,19 @@ LARGER_BLOCKS = ((6, 6), (4, 8), (8, 4))
 def block_of(gemm: Gemm, options: Options) -> tuple[int, int]:
     """The rows and columns of C that one run of the inner loop sums."""
     if options.tile:
-        return min(options.tile[0], gemm.m), min(options.tile[-1], gemm.n)
-    return _evened(gemm, BLOCK_SIDE, BLOCK_SIDE)
+        return gemm.clipped(options.tile)
+    return _even_block(gemm, BLOCK_SIDE, BLOCK_SIDE)
 
 
 def larger_blocks(gemm: Gemm) -> list[tuple[int, int]]:
     """Those that load less for each multiply than the usual one."""
-    blocks = dict.fromkeys(_evened(gemm, *sides) for sides in LARGER_BLOCKS)
-    return [block for block in blocks if block != _evened(gemm, BLOCK_SIDE, BLOCK_SIDE)]
+    blocks = dict.fromkeys(_even_block(gemm, *sides) for sides in LARGER_BLOCKS)
+    return [block for block in blocks if block != _even_block(gemm, BLOCK_SIDE, BLOCK_SIDE)]
 
 
-def _evened(gemm: Gemm, rows: int, columns: int) -> tuple[int, int]:
+def _even_block(gemm: Gemm, rows: int, columns: int) -> tuple[int, int]:
     """The least block that covers C in as many steps."""
-    return ceil_div(gemm.m, ceil_div(gemm.m, rows)), ceil_div(gemm.n, ceil_div(gemm.n, columns))
+    return even_cut(gemm.m, rows), even_cut(gemm.n, columns)
 
 
 def as_function(workload: Function | Gemm, options: Options) -> Function:

@@ -85,7 +85,7 @@ class Operation(Node, frozen=True):
 
     @property
     def result_size(self) -> int:
-        return prod(self.written.shape)
+        return prod(size for size, kind in zip(self.sizes, self.iterators, strict=True) if kind != "reduce")
 
     @property
     def fold_size(self) -> int:

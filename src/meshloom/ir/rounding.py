@@ -13,6 +13,15 @@ def ceil_div(a: Any, b: Any) -> Any:
     return -(-a // b)
 
 
+@overload
+def even_cut(length: int, most: int) -> int: ...
+@overload
+def even_cut(length: Any, most: Any) -> Any: ...
+def even_cut(length: Any, most: Any) -> Any:
+    """The least size of part that covers a length in as few parts as `most` does."""
+    return ceil_div(length, ceil_div(length, most))
+
+
 def divisors(number: int) -> list[int]:
     """In rising order."""
     small = [each for each in range(1, isqrt(number) + 1) if number % each == 0]

@@ -1,10 +1,8 @@
-"""Carries the rows that calls load for later ones, in the memory units where they were left."""
+"""Carries the rows that calls load for later ones. That they have room in between is left to the checker."""
 
-from collections import defaultdict
 from collections.abc import Callable
 
 from meshloom.design.design import Design
-from meshloom.design.preload import Preload
 from meshloom.design.preloading import destination, guest_name, hosting, preloaded_buffers
 from meshloom.ir.formats import Array
 from meshloom.sim.machine import Machine
@@ -18,12 +16,10 @@ class Preloading:
         self.design, self.weights = design, weights
         self.left: dict[tuple[int, str], Array] = {}
         """The slots so far, by each buffer's user and its name."""
-        self.hosted = defaultdict[int, list[Preload]](list)
-        for preload in design.preloads:
-            self.hosted[preload.host].append(preload)
+        self.hosted = design.hosted
 
     def during(self, call: int) -> "CallPreloading | None":
-        takes_part = self.hosted[call] or preloaded_buffers(self.design.parts[self.design.order[call]])
+        takes_part = call in self.hosted or preloaded_buffers(self.design.part_of(call))
         return CallPreloading(self, call) if takes_part else None
 
 
@@ -32,9 +28,9 @@ class CallPreloading:
 
     def __init__(self, whole: Preloading, call: int) -> None:
         design = whole.design
-        self._left, self._call, self._preloads = whole.left, call, whole.hosted[call]
-        self.design = hosting(design, call, self._preloads) if self._preloads else design.parts[design.order[call]]
-        self._own = preloaded_buffers(design.parts[design.order[call]])
+        self._left, self._call, self._preloads = whole.left, call, whole.hosted.get(call, [])
+        self.design = hosting(design, call, self._preloads) if self._preloads else design.part_of(call)
+        self._own = preloaded_buffers(design.part_of(call))
         names = ((each, destination(design, each).tensor.name) for each in self._preloads)
         self.arguments = {guest_name(x, name): whole.weights(design.calls[x.user][0].reads[name]) for x, name in names}
 

@@ -160,9 +160,14 @@ class Rdu(Target, tag="rdu", frozen=True, kw_only=True):
         dram = self.drams[tier]
         return dram.gbps / self.clock_ghz * (dram.write_efficiency if write else dram.read_efficiency)
 
+    @property
+    def read_rate(self) -> float:
+        """The bytes a cycle that all loads from `dram` sustain."""
+        return self.bytes_per_cycle(self.dram.tier, write=False)
+
     def filling_streams(self, each: float = inf) -> float:
         """How many loads keep `dram` busy, if `each` takes so many bytes a cycle, or all that its AG gives."""
-        return self.bytes_per_cycle(self.dram.tier, write=False) / min(each, self.ag.bytes_per_cycle)
+        return self.read_rate / min(each, self.ag.bytes_per_cycle)
 
 
 @lru_cache(maxsize=16)

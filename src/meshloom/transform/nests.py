@@ -129,11 +129,6 @@ def _refined(operation: Operation, maker: Operation, finer: Sequence[IteratorPie
     yield from (IteratorPiece(size, axis) for axis, size in enumerate(operation.sizes) if axis >= shared)
 
 
-def rows_and_columns(operation: Operation) -> tuple[int, int]:
-    """The number of its results, and of the points that make each."""
-    return prod(operation.sizes[: rank(operation)]), prod(operation.sizes[rank(operation) :])
-
-
 def needed(wanted: Iterable[str], makers: Mapping[str, Operation]) -> dict[str, Operation]:
     """Those of the `makers`, which are in order and by their results, that the `wanted` tensors come from."""
     found = set(wanted)

@@ -34,10 +34,7 @@ def check(design: Design, findings: Findings) -> None:
     if design.parts:
         _check_rows(design)
         _check_room(design, target)
-        hosted = defaultdict[int, list[Preload]](list)
-        for preload in design.preloads:
-            hosted[preload.host].append(preload)
-        for host, preloads in hosted.items():
+        for host, preloads in design.hosted.items():
             with blaming(f"with its preloads, call {host}"):
                 _check_host(design, host, preloads, target, findings)
         findings.prove("preloads: each row is loaded once before its call, over free wires, and has room until then")
@@ -104,7 +101,7 @@ def _check_room(design: Design, target: Rdu) -> None:
         for phase in part.running_phases:
             held = kept.copy()
             for buffer in (each for each in phase.buffers if each.name not in call.bindings):
-                size = buffer.words * buffer.depth * buffer.precision.bytes / len(buffer.units)
+                size = buffer.bytes / len(buffer.units)
                 for unit in buffer.units:
                     held[phase.units[unit].site] += size
             for site, size in held.items():
@@ -114,7 +111,7 @@ def _check_room(design: Design, target: Rdu) -> None:
 def _check_host(design: Design, host: int, preloads: Sequence[Preload], target: Rdu, findings: Findings) -> None:
     """Its configuration is its own, and has the units, ports and links. Only moves into buffers can take turns with a
     preload at a unit's banks."""
-    part, shares = design.parts[design.order[host]], (range(x.first, x.first + x.calls) for x in design.shared)
+    part, shares = design.part_of(host), (range(x.first, x.first + x.calls) for x in design.shared)
     require(len(part.phases) == 1 and not any(host in each for each in shares), "is not of one phase of its own")
     for each in preloads:
         lanes = target.move_lanes(destination(design, each).buffer.precision)

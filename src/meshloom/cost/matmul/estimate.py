@@ -96,7 +96,7 @@ def _problem(design: Design, phase: Phase, target: Rdu) -> MatmulProblem:
         design.workload.name, windows, design.tensors, product.accumulator, epilogue, target, design.options
     )
     lined = isinstance(phase.schedule, GemmSchedule) and phase.schedule.lines
-    return (problem.with_lines() if lined else None) or problem
+    return problem.with_lines() if lined else problem
 
 
 def _capacity(problem: MatmulProblem, s: GemmSchedule) -> int:

@@ -61,7 +61,7 @@ def chain(problem: MatmulProblem, units: Units, name: str) -> Many:
 
 def band_share(problem: MatmulProblem, s: GemmSchedule, tiling: Tiling) -> Many:
     """That of A's rows which a whole band walks."""
-    return np.minimum(1, s.band_rows * s.a_streams * s.block_m * tiling.tiles_m / problem.gemm.m)
+    return np.minimum(1, s.band_height * tiling.tiles_m / problem.gemm.m)
 
 
 def contention(problem: MatmulProblem, s: GemmSchedule, tiling: Tiling, units: Units) -> Many:

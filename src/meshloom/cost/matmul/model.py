@@ -39,13 +39,13 @@ class Model(ProductPlan):
     @property
     def least_cycles(self) -> Many:
         """The two plainest paths alone: far quicker to work out, and close for any schedule that is any good."""
-        head = self.reach(self.outer.first_tile * self.first_chunk, self.inner.first_tile * self.first_chunk, 0)
-        first_tile = self.reach(self.outer.first_tile, self.inner.first_tile, 0)
+        head = self.time_to(self.outer.first_tile * self.first_chunk, self.inner.first_tile * self.first_chunk, 0)
+        first_tile = self.time_to(self.outer.first_tile, self.inner.first_tile, 0)
         computing = np.maximum(
             head + self._pace(self.tiling.tiles, started=True), first_tile + self.computing - self.tile
         )
         computing = computing + (self.tiling.panels / self.one - 1) * panel_stall(self)
-        loading = self.reach(self.outer.total, self.inner.total, 0) + self.last_step
+        loading = self.time_to(self.outer.total, self.inner.total, 0) + self.last_step
         return np.maximum(
             np.maximum(computing, loading) + self.latency.load + self.tail, self.moving + self.latency.store
         )
@@ -72,7 +72,7 @@ class Model(ProductPlan):
             if past:
                 done = np.where(sample.tile > past[-1].sample.tile, done, past[-1].done)
             # Until this tile is done, memory can only fill the empty slots and store the earlier results.
-            idle = np.maximum(past[-1].idle if past else 0, done + latency.spill - self.reach(*rooms, sample.stored))
+            idle = np.maximum(past[-1].idle if past else 0, done + latency.spill - self.time_to(*rooms, sample.stored))
             past.append(Passed(sample, done, idle, *rooms))
             funnelling = (self.tiling.tiles - 1 - sample.tile) * self.slowest_funnel + self.tail
             storing = latency.product + self.funnel + together((self.result, 1 - sample.stored)) + latency.store
@@ -110,8 +110,8 @@ class Model(ProductPlan):
             )
             return np.maximum(0, overlap) * self._store_rate / loaders
 
-        earlier = np.minimum(sample.stored_earlier, stored_beside(waited + self.reach(*loads, 0), past[0].done))
-        loaded = waited + self.reach(*loads, earlier)
+        earlier = np.minimum(sample.stored_earlier, stored_beside(waited + self.time_to(*loads, 0), past[0].done))
+        loaded = waited + self.time_to(*loads, earlier)
         a_tile_ago = loaded + latency.load + self.last_step - self.moving / self.tiling.tiles * (1 - to_come)
         previous = np.maximum(previous, a_tile_ago * (sample.tile - past[-1].sample.tile > 1))
         stored = earlier + np.minimum(sample.stored - sample.stored_earlier, stored_beside(loaded, previous))

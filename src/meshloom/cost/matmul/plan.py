@@ -92,7 +92,7 @@ class ProductPlan:
         self.dram_cycles = largest(0, *shared_cycles(*((flow, passes[name]) for name, flow in self.flows.items())))
         self._time_steps()
         self._measure_operands(runs)
-        self.moving = self.reach(self.outer.total, self.inner.total, 1)
+        self.moving = self.time_to(self.outer.total, self.inner.total, 1)
         self.tail = (
             latency.product
             + self.funnel
@@ -117,7 +117,7 @@ class ProductPlan:
         self._loaders, self._fill = self.flows["A"], fill_flow(problem, bands, share, bursts)
         self._fills = np.where(self.s.outer_b, 1, 1 / tiling.copies["A"])
         self.flows["A"] = behind(self._loaders, self._fill, self._fills)
-        step = problem.lines.slope * self.s.band_rows * self.s.a_streams * self.s.block_m
+        step = problem.lines.slope * self.s.band_height
         lead = np.ceil(problem.lines.halo / step) * step
         self._lead = np.minimum(1 - 1 / tiling.tiles_m, lead / (step * tiling.tiles_m + problem.lines.halo))
 
@@ -204,7 +204,7 @@ class ProductPlan:
         ahead = self.ahead * self.s.outer_b
         return np.maximum(0, outer - ahead), np.maximum(0, inner - (self.ahead - ahead))
 
-    def reach(self, outer: Many, inner: Many, result: Many) -> Many:
+    def time_to(self, outer: Many, inner: Many, result: Many) -> Many:
         """Cycles from the start until each operand has come so many passes far."""
         return self.move(*self._to_load(outer, inner), result)
 

@@ -85,11 +85,11 @@ class MatmulProblem:
         room = self.pmu_bytes - home.bytes / units
         return next((name for name, words in self.held.items() if words * self.precision(name).bytes <= room), "")
 
-    def with_lines(self) -> "MatmulProblem | None":
-        """The same product with A in line buffers, if it is a convolution."""
+    def with_lines(self) -> "MatmulProblem":
+        """The same product with A in line buffers if it is a convolution, or else itself."""
         lined = copy(self)
         lined.lines = lines_of(self.windows["A"], self.tensors[self.windows["A"].tensor])
-        return lined if lined.lines else None
+        return lined if lined.lines else self
 
     def precision(self, name: str) -> Precision:
         return self.tensors[self.windows[name].tensor].precision
@@ -137,7 +137,7 @@ def line_pmus(problem: MatmulProblem, s: GemmSchedule) -> Many:
     """The memory units of one line buffer: room for what a tile needs and for the next block, and one block more
     because a tile need not start where a block does."""
     assert problem.lines
-    lines, height = problem.lines, s.band_rows * s.a_streams * s.block_m
+    lines, height = problem.lines, s.band_height
     whole = (problem.gemm.m <= s.height) & (problem.gemm.batch == 1)
     block = lines.slope * height + problem.source_words("A")
     words = np.where(whole, np.minimum(block + lines.halo, lines.high - lines.low), 3 * block + lines.halo)

@@ -25,7 +25,7 @@ def lay_out(
     """The phase with sites and routes. `start` gives wished positions for a structured placement. If buffers
     land on occupied sites that have no room for them, it is laid out again with the large ones held off those."""
     placed = _placed(phase, target, options, start, patient)
-    sizes, sites, occupied = buffer_bytes(placed), target.graph.sites, dict(options.occupied)
+    sizes, sites, occupied = unit_bytes(placed), target.graph.sites, dict(options.occupied)
     if all(size + occupied.get(placed.units[unit].site, 0) <= target.pmu.bytes for unit, size in sizes.items()):
         return placed
     spare = target.pmu.bytes - max(occupied.values(), default=0)
@@ -44,12 +44,12 @@ def lay_out(
     return _placed(replace(phase, units=units), target, options, before, patient)
 
 
-def buffer_bytes(phase: Phase, without: Container[str] = ()) -> dict[int, float]:
+def unit_bytes(phase: Phase, without: Container[str] = ()) -> dict[int, float]:
     """What the buffers take of each unit, but for those named."""
     sizes = defaultdict[int, float](float)
     for buffer in (each for each in phase.buffers if each.name not in without):
         for unit in buffer.units:
-            sizes[unit] += buffer.words * buffer.depth * buffer.precision.bytes / len(buffer.units)
+            sizes[unit] += buffer.bytes / len(buffer.units)
     return sizes
 
 
@@ -87,7 +87,7 @@ def deepen(phase: Phase, target: Rdu, token_cycles: Sequence[float]) -> Phase:
 
 
 def _fitted(buffer: Buffer, target: Rdu) -> Buffer:
-    needed = ceil(buffer.words * buffer.depth * buffer.precision.bytes)
+    needed = ceil(buffer.bytes)
     available = len(buffer.units) * target.pmu.bytes
     if needed > available:
         raise exhausted(f"buffer {buffer.name} at depth {buffer.depth}", "PMU bytes", needed, available)

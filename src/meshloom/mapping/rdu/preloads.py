@@ -10,7 +10,7 @@ from meshloom.design.design import Design
 from meshloom.design.netlist import Route
 from meshloom.design.program import counted
 from meshloom.ir.record import by_identity
-from meshloom.mapping.rdu.layout import buffer_bytes
+from meshloom.mapping.rdu.layout import unit_bytes
 from meshloom.target.rdu import Rdu
 
 BUSY_BANKS = 0.35
@@ -22,7 +22,7 @@ def site_bytes(part: Design) -> Counter[int]:
     """The most that the part's buffers take on each site, without the homes of its arguments."""
     homes, most = {each.name for each in part.tensors if each.role != "temporary"}, Counter[int]()
     for phase in part.running_phases:
-        most |= Counter({phase.units[unit].site: ceil(size) for unit, size in buffer_bytes(phase, homes).items()})
+        most |= Counter({phase.units[unit].site: ceil(size) for unit, size in unit_bytes(phase, homes).items()})
     return most
 
 
@@ -31,7 +31,7 @@ def credited_bytes(part: Design) -> float:
     (phase,) = part.phases
     buffers = {buffer.name: buffer for buffer in phase.buffers}
     loaded = (name for each in phase.channels if phase.stages[each.writer].host == "ag" for name in each.buffers)
-    return sum(each.words * each.depth * each.precision.bytes for each in map(buffers.__getitem__, loaded))
+    return sum(each.bytes for each in map(buffers.__getitem__, loaded))
 
 
 class SpareWires:

@@ -17,7 +17,7 @@ from meshloom.cost.tensix.model import product_cost
 from meshloom.design import events
 from meshloom.design.tensix import FP32_TERMS, Carry, Pair, TensixSchedule
 from meshloom.errors import Refused, exhausted
-from meshloom.ir.rounding import ceil_div
+from meshloom.ir.rounding import ceil_div, even_cut
 from meshloom.mapping.tensix.request import Request
 from meshloom.mapping.tensix.storage import circular_buffers, l1_bytes, semaphores
 from meshloom.mapping.tensix.wiring import TeamGrid
@@ -105,7 +105,7 @@ class _Space:
         shapes = [(h, w) for h in range(1, mesh.rows + 1) for w in range(1, mesh.cols + 1)]
         for h, w in sorted(shapes, key=lambda shape: shape[0] * shape[1]):
             room = min(problem.batch, (mesh.rows // h) * (mesh.cols // w))
-            teams = pinned // (h * w) if pinned else ceil_div(problem.batch, ceil_div(problem.batch, room))
+            teams = pinned // (h * w) if pinned else even_cut(problem.batch, room)
             if pinned and (pinned % (h * w) or teams > room):
                 continue
             for rows, columns in dict.fromkeys([(h, w), (1, h * w), (h * w, 1)]):
@@ -268,12 +268,12 @@ class _Space:
 
 @cache
 def _even_chunks(k: int) -> list[int]:
-    return sorted({ceil_div(k, ceil_div(k, chunk)) for chunk in _CHUNKS})
+    return sorted({even_cut(k, chunk) for chunk in _CHUNKS})
 
 
 @cache
 def _sides(length: int, multiple: int | None) -> list[int]:
     """Block sides that cut a core's share evenly, and the next ones up that a larger subblock divides."""
-    even = {ceil_div(length, ceil_div(length, side)) for side in range(1, min(length, 128) + 1)}
+    even = {even_cut(length, side) for side in range(1, min(length, 128) + 1)}
     multiples = (multiple,) if multiple else (1, 2, 4)
     return sorted({ceil_div(side, each) * each for side in even for each in multiples if multiple or side >= each})

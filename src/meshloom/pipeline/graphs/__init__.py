@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from meshloom.cost.graph_bound import lower_bound
 from meshloom.cost.group_roofline import is_pipeline
-from meshloom.design.design import Design, composed
+from meshloom.design.design import Design, composed, last_program
 from meshloom.design.preload import Preload
 from meshloom.design.shared_phase import SharedPhase
 from meshloom.ir.gemm import Gemm
@@ -66,7 +66,7 @@ def map_graph(
     source: Workload, rewrites: Sequence[Rewrite], target: AnyTarget, options: Options, args: Mapping[str, Any]
 ) -> Design:
     """One design for the graph that `rewrites` made of the source."""
-    graph = rewrites[-1].result if rewrites else source
+    graph = last_program(source, rewrites)
     if isinstance(graph, Gemm):
         from meshloom.ir.gemm_graph import product_graph
 
@@ -234,11 +234,11 @@ class _GraphMapper:
             return slower
         if refusal := mapper.refusal(first):
             return refusal.message
-        cycles = mapper.cycles([first])
+        cycles = mapper.cost([first])
         if cycles <= least or cycles <= PLACED_SHARE * sum(map(mapper.hoped_cycles, others)) + saved < inf:
             return ""
         mapper.prepare(others)
-        return "" if cycles <= mapper.cycles(others) + saved else slower
+        return "" if cycles <= mapper.cost(others) + saved else slower
 
     def _lowering(self, graph: Graph) -> list[Rewrite]:
         """The model chooses where a group has several variants, starting from the last. What the target declines as the
@@ -258,9 +258,9 @@ class _GraphMapper:
             mapper.prepare(requests[-1] for key, requests in rivals.items() if judges[key] is mapper)
         for key, requests in rivals.items():
             mapper, chosen[key] = judges[key], offered[key][-1]
-            if (last := mapper.cycles(requests[-1:])) > NEAR_BOUND * lower_bound(groups[key], mapper.target):
+            if (last := mapper.cost(requests[-1:])) > NEAR_BOUND * lower_bound(groups[key], mapper.target):
                 bar = last / PLACED_SHARE
-                cycles = [mapper.cycles([each]) if mapper.hoped_cycles(each) <= bar else inf for each in requests]
+                cycles = [mapper.cost([each]) if mapper.hoped_cycles(each) <= bar else inf for each in requests]
                 chosen[key] = offered[key][cycles.index(min(cycles))]
                 for each in offered[key]:
                     self.precedent.record(each.form, each.group, taken=each is chosen[key])

@@ -12,12 +12,11 @@ from meshloom.target.families import AnyTarget
 from meshloom.target.rdu import Rdu
 from meshloom.transform.iterators import rank
 from meshloom.transform.lowering import CalleeForm
-from meshloom.transform.nests import rows_and_columns
 from meshloom.transform.splitting import by_channels, by_lines, split
 
 CHUNKS = 2048, 16384
 """The fewest and the most points in one chunk of a split reduction: it pays for a tile, and fits in one."""
-FEW_ROWS = 0.25
+FEW_ROWS_SHARE = 0.25
 """A reduction is worth splitting if it has fewer rows than this share of the compute units."""
 FEW_INSTANCES = 6
 """A window takes a memory unit for each tap of its image and of its filter. Where that leaves room for fewer instances,
@@ -80,9 +79,9 @@ def _chunk(group: Graph, target: Rdu) -> int:
     reductions = [node for node in group.operations if "reduce" in node.iterators]
     if not reductions:
         return 0
-    rows, columns = rows_and_columns(reductions[0])
+    rows, columns = reductions[0].result_size, reductions[0].fold_size
     least, most = CHUNKS
     long = columns > target.pcu.lanes * target.reconfigure_cycles / 2 and columns > least
-    if not long or (rows >= FEW_ROWS * target.pcus and columns <= most):
+    if not long or (rows >= FEW_ROWS_SHARE * target.pcus and columns <= most):
         return 0
     return min(most, max(least, prod(reductions[0].sizes) // (2 * target.ag.count)))

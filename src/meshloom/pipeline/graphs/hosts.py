@@ -27,7 +27,7 @@ class Host:
     def __init__(self, part: MappedPart, target: Rdu) -> None:
         (design, estimate), dram = part, target.dram
         own = max(1, estimate.modeled_cycles)
-        rate = target.bytes_per_cycle(dram.tier, write=False)
+        rate = target.read_rate
         first = min(estimate.dram_cycles, max(estimate.operand_stall_cycles, credited_bytes(design) / rate))
         self.start = first + dram.read_latency
         idle = USABLE * max(0, 1 - (estimate.dram_cycles - first) / max(1, own - first)) * rate
@@ -53,7 +53,7 @@ def dealt(
     like = next(iter(buffers.values()))
     (_, height, width), precision = like.buffer.shape, like.buffer.precision
     fetched = max(like.row_bytes, preload_cost(like, 0, like.rows, 1, target).bytes / like.rows)
-    grain = min(height, int(target.dram.burst_bytes / precision.bytes))
+    grain = min(height, target.burst_words(target.dram.tier, precision))
     fitting = {name: (rooms[:, to.site] / like.row_bytes).tolist() for name, to in buffers.items()}
 
     def urgency(name: str, rows: int) -> tuple[int, int, str]:

@@ -55,11 +55,11 @@ class PartMapper:
         outcome = self._outcome(request)
         return outcome if isinstance(outcome, Refused) else None
 
-    def cycles(self, requests: Iterable[PartRequest]) -> float:
+    def cost(self, requests: Iterable[PartRequest]) -> float:
         """What their options minimise, in cycles. It is infinite if the target refuses one of them."""
-        return sum(inf if self.refusal(each) else self._cost(each) for each in requests)
+        return sum(inf if self.refusal(each) else self._cost_of(each) for each in requests)
 
-    def _cost(self, request: PartRequest) -> float:
+    def _cost_of(self, request: PartRequest) -> float:
         if (key := request.key) not in self._costs:
             self._costs[key] = Objective(self.target, request.options.minimize).of(*self.required(request))
         return self._costs[key]
@@ -73,7 +73,7 @@ class PartMapper:
                 with suppress(MeshloomError):
                     work = checked(callee, self.target, request.options)
                     self._unplaced[key] = families.family(self.target).unplaced_cycles(work, request.options)
-        return self._unplaced.get(key) or self.cycles([request])
+        return self._unplaced.get(key) or self.cost([request])
 
     def required(self, request: PartRequest) -> MappedPart:
         """An error that has no line names the call."""

@@ -74,14 +74,13 @@ class Preloader:
 
     def _try(self, user: int, request: PartRequest, mapper: PartMapper, promise: float, worth: float) -> None:
         target, (taken, homes) = self.target, self._taken(user)
-        rate = target.bytes_per_cycle(target.dram.tier, write=False)
         rooms = np.minimum.accumulate(target.pmu.bytes - taken[user::-1])[::-1]
-        room = self._feed_room(user, rooms, homes, AHEAD * promise * rate)
-        if max((count * size for count, size in enumerate(room.sizes, 1)), default=0) < worth * rate:
+        room = self._feed_room(user, rooms, homes, AHEAD * promise * target.read_rate)
+        if max((count * size for count, size in enumerate(room.sizes, 1)), default=0) < worth * target.read_rate:
             return
         request = request._replace(options=replace(request.options, feed_room=room, tentative=True))
         enough = self.parts[user].estimate.modeled_cycles - worth / 2
-        if mapper.hoped_cycles(request) < enough and mapper.cycles([request]) < enough:
+        if mapper.hoped_cycles(request) < enough and mapper.cost([request]) < enough:
             part = mapper.required(request)
             if all(size + taken[user, site] <= target.pmu.bytes for site, size in site_bytes(part.design).items()):
                 self._load_ahead(user, part, rooms, enough)
@@ -99,7 +98,7 @@ class Preloader:
         if not weights.weight or weights.role != "input" or tier != self.target.dram.tier:
             return 0
         computing = SLOWEST_GRID * lower_bound(group, self.target, [tensor.name for tensor in group.tensors])
-        return min(estimate.dram_cycles - computing, weights.bytes / self.target.bytes_per_cycle(tier, write=False))
+        return min(estimate.dram_cycles - computing, weights.bytes / self.target.read_rate)
 
     def _host(self, number: int) -> Host | None:
         """None of a call that shares its configuration."""

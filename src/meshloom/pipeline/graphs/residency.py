@@ -104,8 +104,8 @@ def joining_may_pay(together: Graph, apart: Sequence[Graph], target: Rdu) -> boo
     def best(group: Graph) -> float:
         room, kept = SRAM_SHARE * target.sram_bytes, list[str]()
         for tensor in sorted(group.tensors, key=lambda each: each.size):
-            if tensor.role != "temporary" and not tensor.weight and tensor.size * tensor.precision.bytes <= room:
-                room, kept = room - tensor.size * tensor.precision.bytes, [*kept, tensor.name]
+            if tensor.role != "temporary" and not tensor.weight and tensor.bytes <= room:
+                room, kept = room - tensor.bytes, [*kept, tensor.name]
         return min(
             map(
                 GroupRoofline(group, target).cycles, ({}, dict.fromkeys(kept, min(SURE_STREAMS, _most_streams(target))))
@@ -138,7 +138,7 @@ def _paying(
         if placed:
             mapper.prepare(tried[number] for number in spanned)
         for number in spanned:
-            cycles[number] = mapper.cycles([tried[number]]) if placed else mapper.hoped_cycles(tried[number])
+            cycles[number] = mapper.cost([tried[number]]) if placed else mapper.hoped_cycles(tried[number])
         while losing := _losing(
             homes, [now if now == inf else now - was for now, was in zip(cycles, least, strict=True)], pipelines
         ):
@@ -153,7 +153,7 @@ def _paying(
             for number in doubtful:
                 least[number] = mapper.hoped_cycles(plain[number])
             for number in narrowed - mapped:
-                least[number] = mapper.cycles([plain[number]])
+                least[number] = mapper.cost([plain[number]])
             mapped |= narrowed
             scheduled |= doubtful
         if placed and (not losing or sum(cycles[number] - least[number] for number in spanned) <= 0):
@@ -174,8 +174,7 @@ def _possible_homes(graph: Graph, plain: Sequence[PartRequest], target: Rdu) -> 
     lives = lifetimes(graph)
     for tensor in graph.tensors:
         if tensor.name in users and tensor.name not in twice:
-            units = ceil(tensor.bytes / target.pmu.bytes)
-            yield Home(tensor.name, users[tensor.name], lives[tensor.name], units)
+            yield Home(tensor.name, users[tensor.name], lives[tensor.name], target.pmus_for(tensor.bytes))
 
 
 def _promising(
@@ -197,16 +196,19 @@ def _promising(
         own = {operand: units[name] for operand, name in groups[number].bindings.items() if name in units}
         return roofline.cycles(own) if (roofline := rooflines[number]) else 0
 
+    def operands(number: int, names: Container[str]) -> list[str]:
+        return [operand for operand, name in groups[number].bindings.items() if name in names]
+
     def traffic(number: int, tensor: str) -> float:
-        own = (operand for operand, name in groups[number].bindings.items() if name == tensor)
+        own = operands(number, {tensor})
         return sum(roofline.dram_cycles[operand] for operand in own) if (roofline := rooflines[number]) else 0
 
     def least_units(number: int, tensor: str) -> int:
-        own = (operand for operand, name in groups[number].bindings.items() if name == tensor)
+        own = operands(number, {tensor})
         return sum(roofline.least_units[operand] for operand in own) if (roofline := rooflines[number]) else 1
 
     def streams(number: int) -> int:
-        own = [operand for operand, name in groups[number].bindings.items() if name in activations]
+        own = operands(number, activations)
         return roofline.streams(own) if (roofline := rooflines[number]) else 1
 
     for home in sorted(candidates, key=lambda home: (2 * home.units > room, -len(home.operands) / len(home.span))):
@@ -217,7 +219,7 @@ def _promising(
         while wanted > home.units and vectors / wanted < rent * (wanted - max(home.units, wanted // 2)):
             wanted //= 2
         shares = target.pmus <= FEW_UNITS and len(home.span) > len(home.operands)
-        roomy = ceil(tensors[home.tensor].bytes / (1 - SPARE_ROOM) / target.pmu.bytes) * shares
+        roomy = target.pmus_for(tensors[home.tensor].bytes / (1 - SPARE_ROOM)) * shares
         least = max(home.units, roomy, *(least_units(at, home.tensor) for at in home.operands))
         units = next(units for units in count(least) if share_evenly(wanted, units))
         spare = room - max(taken[home.span.start : home.span.stop])

@@ -4,13 +4,13 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from math import prod
-from typing import Any
 
 from meshloom.errors import exhausted
 from meshloom.ir.graph import Call, Graph, Operation
 from meshloom.target.cgra import Cgra
 from meshloom.target.families import AnyTarget
-from meshloom.target.rdu import Rdu
+from meshloom.target.rdu import Dram
+from meshloom.target.tensix import BankedDram
 
 
 def lifetimes(graph: Graph) -> dict[str, range]:
@@ -37,7 +37,7 @@ def dram_tiers(graph: Graph, target: AnyTarget, pinned: Mapping[str, str]) -> di
     """
     if isinstance(target, Cgra):
         return dict(pinned)
-    drams: Sequence[Any] = list(target.drams.values()) if isinstance(target, Rdu) else [target.dram]
+    drams: Sequence[Dram | BankedDram] = list(target.drams.values())
     lives, tiers = lifetimes(graph), dict(pinned)
     sizes = {each.name: each.bytes for each in graph.tensors if each.name in lives}
     for dram, spare in zip(drams, [*drams[1:], None], strict=False):
@@ -69,7 +69,7 @@ def _uses(graph: Graph) -> Counter[str]:
         shares = dict.fromkeys(call.bindings, 1.0)
         if isinstance(group := call.callee, Graph):
             sizes = {tensor.name: tensor.size for tensor in group.tensors}
-            for read in (read for node in group.nodes if isinstance(node, Operation) for read in node.reads):
+            for read in (read for node in group.operations for read in node.reads):
                 shares[read.layout.tensor] = min(1, prod(read.layout.shape) / sizes[read.layout.tensor])
         for name, tensor in (*call.reads.items(), *call.writes.items()):
             uses[tensor] += shares[name]  # type: ignore[assignment]

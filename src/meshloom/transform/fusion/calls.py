@@ -9,8 +9,6 @@ from msgspec.structs import replace
 
 from meshloom.ir import walk
 from meshloom.ir.graph import Call, Graph, Operation
-from meshloom.ir.layout import Layout
-from meshloom.transform.nests import rows_and_columns
 
 Members = tuple[int, ...]
 """A group, as the numbers of its nodes."""
@@ -54,14 +52,11 @@ class Callees:
             names[name] = f"{_LETTERS[role]}{counts[_LETTERS[role]]}"
             counts[_LETTERS[role]] += 1
 
-        def renamed(layout: Layout) -> Layout:
-            return replace(layout, tensor=names[layout.tensor])
-
         tensors = tuple(
             replace(self.tensors[name], name=names[name], shape=(self.tensors[name].size,), role=role)
             for name, role in roles.items()
         )
-        nodes = tuple(replace(each.with_layouts(renamed), name="") for each in operations)
+        nodes = tuple(replace(each.on_tensors(names), name="") for each in operations)
         used = walk.reads(*(step.value for each in operations for step in each.body)) if self.graph.scalars else ()
         callee = Graph("kernel", tensors, nodes, tuple(each for each in self.graph.scalars if each.name in used))
         reads = {names[name]: name for name, role in roles.items() if role in ("input", "inout")}
@@ -82,7 +77,7 @@ class Callees:
                 roles[tensor.name] = "inout" if roles[tensor.name] == "input" else roles[tensor.name]
             elif tensor.name in stored:
                 filled = tensor.comes_in or self.first_writer[tensor.name] not in members
-                roles[tensor.name] = "inout" if filled and rows_and_columns(operation)[0] < tensor.size else "output"
+                roles[tensor.name] = "inout" if filled and operation.result_size < tensor.size else "output"
             else:
                 roles[tensor.name] = "temporary"
         return roles

@@ -15,7 +15,7 @@ from meshloom.ir.graph import Call, Graph, Operation
 from meshloom.ir.tensor import Tensor
 from meshloom.transform.fusion.calls import Callees, FusedGroup, Members, declined
 from meshloom.transform.iterators import normalised, rank
-from meshloom.transform.nests import aligned, narrows, rows_and_columns, shares_nest, side_by_side
+from meshloom.transform.nests import aligned, narrows, shares_nest, side_by_side
 
 MAX_FUSED = 64
 """Operations in one group."""
@@ -204,6 +204,6 @@ def _repeats_nothing(nest: Sequence[Operation], operation: Operation) -> bool:
         return operation.sizes == nest[0].sizes
     if operation is reductions[0] and any(read.lookup for each in nest for read in each.reads):
         return False
-    rows, columns = rows_and_columns(reductions[0])
+    rows, columns = reductions[0].result_size, reductions[0].fold_size
     shapes = {(rows, columns), (rows, 1), (rows * columns, 1)}
-    return rows_and_columns(operation) in shapes and prod(nest[0].sizes) == rows * columns
+    return (operation.result_size, operation.fold_size) in shapes and prod(nest[0].sizes) == rows * columns

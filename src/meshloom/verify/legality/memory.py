@@ -75,7 +75,7 @@ def check_buffers(design: Design, phase: Phase, target: Rdu, findings: Findings)
         chained = buffer.name in tensors or links.issuperset(pairwise(buffer.units))
         findings.check(chained, f"{name} has no net from each of its units to the next")
         for unit in buffer.units:
-            held[unit] += buffer.words * buffer.depth * buffer.precision.bytes / len(buffer.units)
+            held[unit] += buffer.bytes / len(buffer.units)
     for unit, own in held.items():
         size = own + sum(size for site, size in design.options.occupied if site == phase.units[unit].site)
         findings.check(

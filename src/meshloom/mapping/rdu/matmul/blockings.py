@@ -1,7 +1,7 @@
 """The second half of the search: for each grid, its blocks, chunks, panels, buffers and streams."""
 
-from collections.abc import Collection, Iterator
-from math import ceil
+from collections.abc import Collection, Iterable, Iterator
+from math import ceil, prod
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +14,7 @@ from meshloom.cost.matmul.problem import Many, MatmulProblem, Tiling, Units
 from meshloom.design.gemm_schedule import GemmSchedule
 from meshloom.ir.addresses import inner_axis
 from meshloom.ir.formats import Array
-from meshloom.ir.rounding import ceil_div
+from meshloom.ir.rounding import ceil_div, even_cut
 from meshloom.ir.workload import Dataflow
 from meshloom.mapping.rdu.capacity import free_sites
 from meshloom.mapping.rdu.matmul.table import CandidateTable
@@ -38,6 +38,10 @@ class Need(NamedTuple):
     available: int
 
 
+def all_met(needs: Iterable[Need]) -> Many:
+    return np.logical_and.reduce([need.needed <= need.available for need in needs])
+
+
 def schedules(dataflow: Dataflow, table: CandidateTable) -> GemmSchedule:
     """A table as one schedule of arrays. Columns that are not chosen yet read as 1."""
     flags = ("spills", "outer_b", "keeps", "holds", "lines")
@@ -52,7 +56,7 @@ def with_drains(problem: MatmulProblem, dataflow: Dataflow, grids: CandidateTabl
     ports = target.pmu.vector_in
     if tile := problem.options.tile:
         # A collector holds two slots of each of its multipliers' tiles.
-        size = min(tile[0], problem.gemm.m) * min(tile[-1], problem.gemm.n) * problem.drained.bytes
+        size = prod(problem.gemm.clipped(tile)) * problem.drained.bytes
         ports = max(1, min(ports, int(problem.pmu_bytes // (2 * size))))
     gather_rows, gather_cols = np.ones_like(grids.rows), np.minimum(grids.cols, ports)
     for rows in range(2, ports + 1):
@@ -87,7 +91,7 @@ def _with_most_stores(problem: MatmulProblem, dataflow: Dataflow, table: Candida
     for fan_in in reversed(range(2, problem.widest_funnel)):
         s = schedules(dataflow, table.having(fan_in=fan_in))
         needs = unit_needs(problem, s, _stored_on_chip(problem))
-        best = np.where(np.logical_and.reduce([need.needed <= need.available for need in needs]), fan_in, best)
+        best = np.where(all_met(needs), fan_in, best)
     return table.having(fan_in=np.where(table.funnels, best, table.fan_in))
 
 
@@ -139,7 +143,7 @@ def with_blocks(problem: MatmulProblem, grids: CandidateTable) -> CandidateTable
     """Adds the block that each stream brings a multiplier."""
     gemm, tile = problem.gemm, problem.options.tile
     if tile:
-        rows, columns = min(tile[0], gemm.m), min(tile[-1], gemm.n)
+        rows, columns = gemm.clipped(tile)
         return grids.having(block_m=rows // grids.a_streams, block_n=columns // grids.b_streams)
     table = grids.times("block_m", _blocks(gemm.m, grids.rows * grids.a_streams, grids.lanes_m))
     return table.times("block_n", _blocks(gemm.n, table.cols * table.b_streams, table.lanes_n))
@@ -150,7 +154,7 @@ def may_fit(problem: MatmulProblem, dataflow: Dataflow, table: CandidateTable) -
     options, depth = problem.options, ceil_div(problem.gemm.k, table.groups)
     chunk = np.minimum(options.tile_k or np.where(_may_cut(problem, dataflow, table), 1, depth), depth)
     least = schedules(dataflow, table.having(chunk=chunk, a_depth=2, b_depth=2, c_depth=2))
-    fits = np.logical_and.reduce([need.needed <= need.available for need in memory_needs(problem, least)])
+    fits = all_met(memory_needs(problem, least))
     return table[fits & ~(_several_passes(table) & (chunk < depth) & (table.chains == 0))]
 
 
@@ -198,9 +202,7 @@ def with_chunks(problem: MatmulProblem, dataflow: Dataflow, table: CandidateTabl
 def _blocks(size: int, streams: Many, lanes: Many) -> list[list[Many]]:
     """Blocks of about so many passes, evened out over the tiles."""
     passes = ceil_div(size, streams * lanes)
-    return [
-        [np.minimum(lanes * ceil_div(passes, ceil_div(passes, wanted)), ceil_div(size, streams))] for wanted in _PASSES
-    ]
+    return [[np.minimum(lanes * even_cut(passes, wanted), ceil_div(size, streams))] for wanted in _PASSES]
 
 
 def with_panels(problem: MatmulProblem, dataflow: Dataflow, table: CandidateTable) -> CandidateTable:
@@ -223,7 +225,7 @@ def with_panels(problem: MatmulProblem, dataflow: Dataflow, table: CandidateTabl
     choices = []
     for copies, limit in ((1, tiles), (2, tiles), (2, 1)):
         most = np.clip(outer_room // (copies * chunks), 1, np.where(keeps & (inner_room >= 2 * chunks), limit, 1))
-        panel = ceil_div(tiles, ceil_div(tiles, most))
+        panel = even_cut(tiles, most)
         twice = (outer_room >= 2 * panel * chunks) & (gemm.batch * tiles > panel)
         choices.append(
             [
@@ -256,11 +258,11 @@ def with_funnels(problem: MatmulProblem, dataflow: Dataflow, table: CandidateTab
 def with_streams(problem: MatmulProblem, dataflow: Dataflow, table: CandidateTable) -> CandidateTable:
     """Adds choices of how many streams reach each operand, but for those of line buffers."""
     table = _with_dram_streams(problem, dataflow, table)
-    if problem.lines or all(most_streams(problem, name) == 1 for name in problem.windows):
+    if problem.lines or not _has_wide_home(problem):
         return table
     table = table.times("band_rows", [[rows] for rows in _band_rows(problem, table)])
     streams = table.band_rows * table.a_streams
-    share = ceil_div(streams, ceil_div(streams, table.a_share))
+    share = even_cut(streams, table.a_share)
     share = np.where(table.band_rows == table.rows, table.a_share, np.where(streams % share, streams, share))
     return table.having(a_share=share)
 
@@ -302,10 +304,15 @@ def with_many_streams(problem: MatmulProblem, table: CandidateTable) -> Candidat
         table = table.having(a_share=a_share, b_share=b_share)
     if problem.lines:
         return with_many_bands(problem, table)
-    if all(most_streams(problem, name) == 1 for name in problem.windows):
+    if not _has_wide_home(problem):
         return table
     rows = _band_rows(problem, table)[-1]
     return table.having(band_rows=rows, a_share=np.minimum(table.a_share, rows * table.a_streams))
+
+
+def _has_wide_home(problem: MatmulProblem) -> bool:
+    """Whether any operand's home serves several streams at once."""
+    return any(most_streams(problem, name) != 1 for name in problem.windows)
 
 
 def _filling_streams(problem: MatmulProblem) -> int:
@@ -400,10 +407,10 @@ def _blocks_ahead(problem: MatmulProblem, s: GemmSchedule, tiling: Tiling) -> Ma
     fitting = (problem.room_ahead(s.groups * s.cols * s.b_streams) // size).astype(np.int64)
     blocks = np.minimum(MAX_AHEAD, tiling.tiles_n * tiling.chunks)
     in_order = ~s.outer_b | s.keeps | (tiling.streamed == 1)
-    return np.minimum(fitting, blocks) * fills_bursts(problem, s.chunk, s.block_n) * in_order
+    return np.minimum(fitting, blocks) * is_whole_bursts(problem, s.chunk, s.block_n) * in_order
 
 
-def fills_bursts(problem: MatmulProblem, depth: Many, columns: Many) -> Many:
+def is_whole_bursts(problem: MatmulProblem, depth: Many, columns: Many) -> Many:
     """Whether such a block of B is whole bursts wide, along the axis that it is stored by."""
     layout = problem.windows["B"]
     return (depth if inner_axis(layout, layout.shape) == 1 else columns) % problem.source_words("B") == 0

@@ -30,7 +30,7 @@ def with_blocks_ahead(phase: Phase, blocks: int) -> Phase:
 
 class GemmBuilder:
     def __init__(self, task: MatmulTask, schedule: GemmSchedule) -> None:
-        problem = (task.problem.with_lines() if schedule.lines else None) or task.problem
+        problem = task.problem.with_lines() if schedule.lines else task.problem
         self.task, self.problem, self.s = task, problem, schedule
         self.loops = TileLoops(problem.gemm, schedule)
         self.phase = PhaseBuilder(problem.gemm.name)
@@ -169,7 +169,7 @@ class GemmBuilder:
         return channel
 
     def _band(self, row: int) -> LineBand:
-        top = row - row % (self.s.band_rows * self.s.a_streams * self.s.block_m)
+        top = row - row % self.s.band_height
         if top not in self._bands:
             self._bands[top] = LineBand(self.problem, self.s, self.loops, self.phase, top)
         return self._bands[top]

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from functools import cache
 from itertools import product
+from operator import mod
 
 import numpy as np
 
@@ -55,7 +56,7 @@ def multipliers(problem: MatmulProblem, dataflow: Dataflow) -> Iterator[tuple[in
         idle = (a > 1 and (a - 1) * m >= gemm.m) or (b > 1 and (b - 1) * n >= gemm.n)
         if stages > pcu.stages or a + b > ports or idle or (options.ordered_floats and k > 1):
             continue
-        if options.tile and (min(options.tile[0], gemm.m) % a or min(options.tile[-1], gemm.n) % b):
+        if options.tile and any(map(mod, gemm.clipped(options.tile), (a, b))):
             continue
         yield m, n, k, a, b, stages < pcu.stages and a + b < ports
 

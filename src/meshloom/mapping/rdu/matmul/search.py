@@ -21,7 +21,7 @@ from meshloom.errors import Refused, exhausted
 from meshloom.ir.formats import Array
 from meshloom.ir.workload import Dataflow
 from meshloom.mapping.rdu.matmul import blockings
-from meshloom.mapping.rdu.matmul.blockings import Need, memory_needs, schedules, unit_needs
+from meshloom.mapping.rdu.matmul.blockings import Need, all_met, memory_needs, schedules, unit_needs
 from meshloom.mapping.rdu.matmul.grids import WIRING, all_grids, strain, streams_in, wiring_numbers
 from meshloom.mapping.rdu.matmul.shortlist import (
     GRIDS,
@@ -235,7 +235,7 @@ def first_choice(problem: MatmulProblem) -> Ranked:
         unhindered = copy(problem)
         unhindered.options = replace(options, reserved=())
         s = (ranked := first_choice(unhindered)).schedule
-        if all(need.needed <= need.available for need in unit_needs((s.lines and problem.with_lines()) or problem, s)):
+        if all_met(unit_needs(problem.with_lines() if s.lines else problem, s)):
             return ranked
     counts = {name: len(sites) for name, sites in options.sites.items()}
     kinds = sorted(graph.sites[site].kind for site in options.reserved)
@@ -255,7 +255,8 @@ def _answer(question: _Question) -> Ranked:
 
 def searches_of(problem: MatmulProblem) -> list[Search]:
     """For a convolution, one with line buffers and one without."""
-    return [Search(each) for each in (problem.with_lines(), problem) if each]
+    lined = problem.with_lines()
+    return [Search(lined), Search(problem)] if lined.lines else [Search(problem)]
 
 
 def best_of(searches: list[Search]) -> Ranked | None:

@@ -12,7 +12,7 @@ from meshloom.cost.matmul.runs import Runs
 from meshloom.design.gemm_schedule import GemmSchedule
 from meshloom.ir.rounding import ceil_div
 from meshloom.ir.workload import Dataflow
-from meshloom.mapping.rdu.matmul.blockings import fills_bursts, schedules
+from meshloom.mapping.rdu.matmul.blockings import is_whole_bursts, schedules
 from meshloom.mapping.rdu.matmul.grids import streams_in, wiring_numbers
 from meshloom.mapping.rdu.matmul.table import CandidateTable
 
@@ -87,8 +87,8 @@ def grid_cycles(problem: MatmulProblem, grid: CandidateTable) -> Many:
     gemm, options = problem.gemm, problem.options
     block_m, block_n = grid.lanes_m, grid.lanes_n
     if options.tile:
-        block_m = min(options.tile[0], gemm.m) // grid.a_streams
-        block_n = min(options.tile[-1], gemm.n) // grid.b_streams
+        rows, columns = gemm.clipped(options.tile)
+        block_m, block_n = rows // grid.a_streams, columns // grid.b_streams
     elif problem.is_long:
         spills = (grid.chains > 0) & (grid.groups == 1)
         most = ceil_div(gemm.m, grid.rows * grid.a_streams), ceil_div(gemm.n, grid.cols * grid.b_streams)
@@ -124,7 +124,7 @@ def _block_cycles(problem: MatmulProblem, s: GemmSchedule) -> Many:
     a_pass, b_pass = _pass_cycles(problem, "A", tile_m, depth), _pass_cycles(problem, "B", depth, tile_n)
     if problem.options.feed_room:
         ahead = _pass_ahead(problem, s.groups * s.cols * s.b_streams)
-        b_pass = np.where(fills_bursts(problem, depth, s.block_n), ahead, b_pass)
+        b_pass = np.where(is_whole_bursts(problem, depth, s.block_n), ahead, b_pass)
     a_pass = _spread(problem, "A", a_pass, np.where(s.groups == 1, ceil_div(s.rows, s.gather_rows), 1))
     loads = _loading(problem, (a_pass, b_pass), tiles, _rooms(problem, depth, s.block_m, s.block_n))
     stores = _spread(problem, "C", _pass_cycles(problem, "C", *piece(s)), Units(problem, s).stores)

@@ -9,7 +9,7 @@ from meshloom.cost.regions import block_cycles, sweep_cycles
 from meshloom.ir.addresses import matrix_inner_axis
 from meshloom.ir.layout import Layout
 from meshloom.ir.precision import Precision
-from meshloom.ir.rounding import ceil_div
+from meshloom.ir.rounding import ceil_div, even_cut
 from meshloom.mapping.rdu.rowwise.masks import MaskedAxis
 from meshloom.mapping.rdu.rowwise.steps import RowProduct, RowStep, RowSweep, StepLink, Steps
 
@@ -230,7 +230,7 @@ class RowPlan:
             if not slow or max(slow.values()) < busiest:
                 break
             counts[max(slow, key=slow.__getitem__)] += 1
-        return {key: ceil_div(self._streams(key), ceil_div(self._streams(key), count)) for key, count in counts.items()}
+        return {key: even_cut(self._streams(key), count) for key, count in counts.items()}
 
     def _streams(self, key: StepLink | RowProduct) -> int:
         return self.multipliers[key].feeds if isinstance(key, RowProduct) else self.teams

@@ -13,7 +13,7 @@ from meshloom.cost.regions import multiplier_stages
 from meshloom.design import events
 from meshloom.ir.precision import Precision
 from meshloom.ir.record import by_identity
-from meshloom.ir.rounding import ceil_div
+from meshloom.ir.rounding import ceil_div, even_cut
 from meshloom.ir.workload import Dataflow
 from meshloom.mapping.rdu.rowwise.masks import MaskedAxis
 from meshloom.mapping.rdu.rowwise.plan import Multipliers, RowPlan
@@ -164,4 +164,4 @@ def _copies(team: RowPlan, pcus: int, pmus: int) -> Iterator[tuple[int, int]]:
             team.most_teams(squads),
         )
         for teams in {min(blocks, each) for each in (most, most * 7 // 8, most // 2) if each > 0}:
-            yield ceil_div(blocks, ceil_div(blocks, teams)), squads
+            yield even_cut(blocks, teams), squads

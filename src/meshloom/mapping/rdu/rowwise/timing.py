@@ -28,7 +28,7 @@ class _OperandLoad(NamedTuple):
 def rough_cycles(plan: RowPlan, traffic: float = 0) -> float:
     """With that share of its `traffic`'s time in the DRAM on top."""
     loads, target = [_load(plan, key) for key in plan.loads], plan.steps.target
-    moving = _bytes(plan, loads) / target.bytes_per_cycle(target.dram.tier, write=False)
+    moving = _bytes(plan, loads) / target.read_rate
     return makespan(_regions(plan, loads)) + traffic * moving
 
 

@@ -29,7 +29,7 @@ from meshloom.design.tensix_groups import (
 )
 from meshloom.errors import Refused, exhausted
 from meshloom.ir.precision import Precision
-from meshloom.ir.rounding import ceil_div
+from meshloom.ir.rounding import ceil_div, even_cut
 from meshloom.ir.workload import Fidelity, Options
 from meshloom.mapping.tensix.groups.in_place import slots_in_shard
 from meshloom.mapping.tensix.groups.lowering import GroupLowering, divisible, first_of
@@ -424,7 +424,7 @@ def _core_events(plan: GroupPlan, dst_tiles: int) -> dict[str, float]:
 @cache
 def _sides(length: int, divides: bool) -> list[int]:
     """Those that cut a length evenly, and the next even ones up, which a larger subblock divides."""
-    even = {ceil_div(length, ceil_div(length, side)) for side in (*range(1, min(length, 128) + 1), length)}
+    even = {even_cut(length, side) for side in (*range(1, min(length, 128) + 1), length)}
     if divides:
         return sorted(side for side in even if not length % side)
     return sorted(even | {side + side % 2 for side in even if side > 2})

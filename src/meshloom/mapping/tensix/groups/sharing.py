@@ -8,7 +8,7 @@ from typing import NamedTuple
 from meshloom.design.tensix import Pair
 from meshloom.design.tensix_groups import Gather, Scatter
 from meshloom.design.tensix_storage import pages
-from meshloom.ir.rounding import ceil_div
+from meshloom.ir.rounding import ceil_div, even_cut
 from meshloom.ir.tensor import Tensor
 from meshloom.mapping.tensix.groups.dimensions import Dimensions
 from meshloom.mapping.tensix.wiring import TeamCore, TeamGrid, placed
@@ -103,7 +103,7 @@ def sharings(dimensions: Dimensions, divisible: list[int], target: Tensix, cores
         room = min(room, cores // (h * w)) if cores else room
         for each in indexed if room else ():
             most = min(room, extents[each])
-            splits[each] = most if cores else ceil_div(extents[each], ceil_div(extents[each], most))
+            splits[each] = most if cores else even_cut(extents[each], most)
             room //= splits[each]
         teams = prod(splits)
         for split in dict.fromkeys([(h * w, 1), (h, w), (1, h * w)]):
@@ -123,7 +123,7 @@ def sharings(dimensions: Dimensions, divisible: list[int], target: Tensix, cores
                         yield CoreSharing(TeamGrid((h, w), teams * room, split), finer, down, across)
     for each in divisible if target.dram.beside_gbps and not cores else ():
         for per_bank in range(1, min(map(len, target.beside_banks)) + 1):
-            parts = ceil_div(extents[each], ceil_div(extents[each], per_bank * len(target.beside_banks)))
+            parts = even_cut(extents[each], per_bank * len(target.beside_banks))
             cut = [parts if other == each else 1 for other in range(len(extents))]
             if each in tiled:
                 yield CoreSharing(TeamGrid((mesh.rows, mesh.cols), 1, (1, target.cores)), tuple(cut), None, each, True)
