@@ -48,6 +48,9 @@ def modelled():
         report, seconds, _ = mapped(path, *OPTIONS.get(path.stem, "").split())
         rate = BATCHES.get(path.stem, 0) / report["total"]["time_us"] * 1e6
         print(f"{path.stem}: mapped in {seconds:.1f} CPU s" + f"; {rate:,.0f} images a second" * bool(rate))
+    if MODELS.exists():
+        total = mapped(MODELS / "resnet50.onnx", *OPTIONS["resnet50"].split(), "--fidelity=lofi")[0]["total"]
+        print(f"resnet50 with --fidelity lofi: {BATCHES['resnet50'] / total['time_us'] * 1e6:,.0f} images a second")
 
 
 def both_times(design):
@@ -76,10 +79,10 @@ def simulated():
     with tempfile.TemporaryDirectory() as folder:
         rng = random.Random(SEED)
         compared("small convolutions", [small_convolution(rng, Path(folder)) for _ in range(CONVOLUTIONS)])
-    if MODELS.exists():
+    for fidelity in (None, "lofi") if MODELS.exists() else ():
         job = meshloom.load(MODELS / "resnet50.onnx", dims={"batch": BATCHES["resnet50"]}, dtype="bfp8")
-        design = meshloom.compile(job, "wormhole").design
-        compared("ResNet-50's layers", times := list(both_times(design)))
+        design = meshloom.compile(job, "wormhole", fidelity=fidelity).design
+        compared(f"ResNet-50's layers at {fidelity or 'the default fidelity'}", times := list(both_times(design)))
         seconds = sum(simulated for _, simulated in times) / design.target.sustained_ghz / 1e9
         print(f"resnet50: {BATCHES['resnet50'] / seconds:,.0f} images a second in the simulator")
 

@@ -16,13 +16,18 @@ from meshloom.ir.tensor import Tensor
 from meshloom.sim.formats import rounded
 
 
+def rubbish(values: Array) -> float | int:
+    """What memory holds where nothing was put, so that using it shows."""
+    return np.nan if values.dtype.kind == "f" else 0x5B
+
+
 class BufferState:
     """`data[slot]` starts as rubbish, so that reading what was never written shows. `writes[slot]` counts changes."""
 
     def __init__(self, buffer: Buffer) -> None:
         self.buffer, self.precision = buffer, buffer.precision
-        rubbish = np.nan if buffer.precision.is_float else 0x5B
-        self.data = np.full((buffer.depth, *buffer.shape), rubbish, carrier(buffer.precision))
+        self.data = np.empty((buffer.depth, *buffer.shape), carrier(buffer.precision))
+        self.data[...] = rubbish(self.data)
         self.writes = [0] * buffer.depth
         self._users: list[list[tuple[str, bool]]] = [[] for _ in range(buffer.depth)]
 

@@ -51,20 +51,18 @@ def space_to_depth(graph: Graph, aligned: int, pitch: int) -> Rewrite | None:
     tensors, notes, witness = graph.tensors_by_name, [], dict[str, tuple[int | str, ...]]()
     nodes: list[Operation | Call] = []
     for node in graph.nodes:
-        if isinstance(node, Operation) and node.is_contraction and tensors[node.result.tensor].precision.is_float:
+        floats = all(tensors[name].precision.is_float for name in node.sources)
+        if isinstance(node, Operation) and node.is_contraction and floats:
             windows = (_tall_window(node, place, aligned, pitch) for place in (0, 1))
             if (found := next(filter(None, windows), None)) and _has_one_stride(node, found):
-                filters = tensors[node.reads[1 - found.place].layout.tensor]
-                name = f"{filters.name} (shifted {len(tensors)})"
-                copy, node = _stacked(node, found, name)
-                tensors[name] = Tensor(
-                    name, filters.precision, (node.reads[1 - found.place].layout.reach[1] + 1,), "temporary"
-                )
-                witness[name] = found[:4]
+                image, filters = (tensors[node.reads[each].layout.tensor] for each in (found.place, 1 - found.place))
+                copy, node = _stacked(node, found, name := f"{filters.name} (shifted {len(tensors)})")
+                size = node.reads[1 - found.place].layout.reach[1] + 1
+                tensors[name], witness[name] = Tensor(name, filters.precision, (size,), "temporary"), found[:4]
                 notes.append(f"'{node.name}' makes {found.rows} rows from each window")
                 # Ahead of the image's copy, which then need not wait in memory while this one is made.
-                made = nodes and node.reads[found.place].layout.tensor in nodes[-1].destinations
-                nodes.insert(len(nodes) - bool(made and filters.name not in nodes[-1].destinations), copy)
+                made = nodes[-1].destinations if nodes else ()
+                nodes.insert(len(nodes) - (image.name in made and filters.name not in made), copy)
         nodes.append(node)
     result = replace(graph, tensors=tuple(tensors.values()), nodes=tuple(nodes))
     return Rewrite("space_to_depth", result, tuple(notes), witness) if notes else None
@@ -76,14 +74,8 @@ def _tall_window(product: Operation, place: int, aligned: int, pitch: int) -> _T
     digits = {axis: digit for axis, (digit,) in enumerate(read.layout.axes) if digit.size > 1 and digit.stride}
     order = sorted(digits, key=lambda axis: -digits[axis].stride)
     places, terms = ([axis for axis in order if product.iterators[axis] == kind] for kind in ("parallel", "reduce"))
-    count = prod(sizes[axis] for axis in places)
-    if (
-        len(places) < 2
-        or count < MIN_PLACES
-        or filters.borders
-        or read.fill
-        or any(each.lookup for each in product.reads)
-    ):
+    count, plain = prod(sizes[axis] for axis in places), not any(each.lookup or each.fill for each in product.reads)
+    if len(places) < 2 or count < MIN_PLACES or filters.borders or not plain:
         return None
     down, across = (next(filter(None, (image_side(read.layout, at, tap) for tap in terms)), None) for at in places[-2:])
     if not down or not across or down.weights.keys() & across.weights.keys() or len(read.layout.borders) != 2:

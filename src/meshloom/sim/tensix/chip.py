@@ -16,13 +16,9 @@ from meshloom.ir.gemm import Gemm
 from meshloom.ir.rounding import ceil_div
 from meshloom.sim.engine import Process
 from meshloom.sim.machine import Machine
+from meshloom.sim.memory import rubbish
 from meshloom.sim.tensix.noc import Nocs
 from meshloom.target.tensix import NETWORKS, TILE, Tensix, tile_bytes, tiles
-
-
-def rubbish(values: Array) -> float | int:
-    """What memory holds where nothing was put, so that using it shows."""
-    return np.nan if values.dtype.kind == "f" else 0x5B
 
 
 def tiles_transposed(block: Array) -> Array:

@@ -9,8 +9,9 @@ from meshloom.ir.formats import Array
 from meshloom.ir.precision import Precision
 from meshloom.sim.engine import Coroutine, Process
 from meshloom.sim.formats import rounded
+from meshloom.sim.memory import rubbish
 from meshloom.sim.tensix.arithmetic import TF32_BITS, multiply, packed, truncated
-from meshloom.sim.tensix.chip import Chip, rubbish, tiles_transposed
+from meshloom.sim.tensix.chip import Chip, tiles_transposed
 from meshloom.sim.tensix.sweeps import sweep
 from meshloom.target.tensix import PASSES, TILE
 

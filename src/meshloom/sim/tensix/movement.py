@@ -21,8 +21,9 @@ from meshloom.design.tensix_groups import Gather, GroupOp, Scatter
 from meshloom.errors import CheckFailed
 from meshloom.ir.formats import Array
 from meshloom.sim.engine import Coroutine, Process
+from meshloom.sim.memory import rubbish
 from meshloom.sim.tensix.arithmetic import TF32_BITS, truncated
-from meshloom.sim.tensix.chip import Chip, rubbish, tiles_transposed
+from meshloom.sim.tensix.chip import Chip, tiles_transposed
 from meshloom.sim.tensix.windows import Windows
 from meshloom.target.tensix import NETWORKS, TILE, tile_bytes, tiles
 

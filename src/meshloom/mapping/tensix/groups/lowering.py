@@ -6,7 +6,6 @@ iteration ends.
 
 from collections.abc import Mapping
 from functools import partial
-from math import inf
 from typing import Literal, cast
 
 from msgspec.structs import replace
@@ -62,9 +61,9 @@ def divisible(registers: RegisterAllocator) -> list[int]:
 
 
 class GroupLowering:
-    """`looped` are the dimensions of which a core takes several blocks. `masks` has, for a counter, the mask
-    that may hide whole iterations of it. The blocks of a dimension that is `dealt` go to so many
-    cores in turn, and those of any other in runs. A product's operand that is `halved` comes in two buffers."""
+    """`looped` are the dimensions of which a core takes several blocks. `masks` has, for a counter, the mask that may
+    hide whole iterations of it. The blocks of a dimension that is `dealt` go to so many cores in turn, and those of any
+    other in runs. A product's operand that is `halved` comes in two buffers."""
 
     def __init__(
         self,
@@ -79,7 +78,7 @@ class GroupLowering:
         self.dimensions: Dimensions = registers.dimensions
         self.divisible = divisible(registers)
         self.writer = ProgramWriter(looped)
-        self._untilized = set[TileTerm]()
+        self._tilized_on_use = set[TileTerm]()
         self._running: dict[TileTerm, str] = {}
         self._inner: dict[TileTerm, TileTerm] = {}
         self.writer.nest(self.divisible, {}, self.writer.root, self._outputs)
@@ -95,66 +94,30 @@ class GroupLowering:
             self.writer.nest(rest, loops, scope, partial(self._write, layout, value))
 
     def _write(self, layout: Layout, value: TileTerm, loops: Open, scope: LoopBody) -> None:
-        transfer, tensor = self._transfer(layout, None), self.terms.tensors[layout.tensor]
-        precision = tensor.precision if transfer.grain == "tiles" else _carrier(tensor.precision, _WIDE)
+        (frame, grain, window, _), tensor = self._transfer(layout, None), self.terms.tensors[layout.tensor]
+        precision = tensor.precision if grain == "tiles" else _carrier(tensor.precision, _WIDE)
         if value.op == "fadd" and value.over and not self.registers.survives(value) and self._accumulates(value):
-            out = self._accumulated(value, transfer.frame, loops, scope)
-            scope.ops.append(
-                Scatter(transfer.window, out, self._origin(moving(layout), loops), *transfer.frame, transfer.grain)
-            )
-            return
-        value, relu, ceiling = self._clamped(value)
-        flatten = transfer.grain == "runs"
-        if not flatten and precision.bits in (8, 16):
-            self._untilized = self._only_rows(value, transfer.frame, loops, scope)
-        steps, self._untilized = self._use(value, transfer.frame, 0, loops), set()
-        out = self.writer.buffer("out", precision, transfer.frame, 1 + bool(scope.depth))
-        self.writer.fill(scope, replace(sweep_of(out, steps), relu=relu, ceiling=ceiling, flatten=flatten))
-        scope.ops.append(
-            Scatter(transfer.window, out, self._origin(moving(layout), loops), *transfer.frame, transfer.grain)
-        )
+            out = self._accumulated(value, frame, loops, scope)
+        else:
+            value, relu, ceiling = self.registers.clamped(value)
+            if grain != "runs" and precision.bits in (8, 16):
+                reads = self.registers.private_reads(value)
+                direct = all(self._is_row_major(each, frame) and self._scope(each, loops) is scope for each in reads)
+                self._tilized_on_use = reads if direct else set()
+            steps, self._tilized_on_use = self._use(value, frame, 0, loops), set()
+            out = self.writer.buffer("out", precision, frame, 1 + bool(scope.depth))
+            self.writer.fill(scope, replace(sweep_of(out, steps), relu=relu, ceiling=ceiling, flatten=grain == "runs"))
+        scope.ops.append(Scatter(window, out, self._origin(moving(layout), loops), *frame, grain))
 
-    def _only_rows(self, value: TileTerm, frame: Frame, loops: Open, scope: LoopBody) -> set[TileTerm]:
-        """The reads of an element-wise value, if all arrive in row-major order and can go straight to its sweep."""
-        reads, pending = set[TileTerm](), [value]
-        while pending:
-            term = pending.pop()
-            if term.op == "literal":
-                continue
-            if (
-                term.over
-                or term in self.registers.hidden
-                or len(self.registers.users[term]) > 1
-                or term in self.registers.kept
-            ):
-                return set()
-            if term.layout:
-                transfer = self._transfer(term.layout, term)
-                if (transfer.grain, transfer.frame) != ("runs", frame) or self._scope(term, loops) is not scope:
-                    return set()
-                reads.add(term)
-            pending += term.args
-        return reads
-
-    def _clamped(self, value: TileTerm) -> tuple[TileTerm, bool, FloatImmediate | None]:
-        """The value without what the packer can do to it: a ReLU, and after that a ceiling."""
-
-        def bounded(term: TileTerm, op: str) -> tuple[TileTerm, FloatImmediate | None]:
-            if term.op != op or term.over or term in self.registers.kept:
-                return term, None
-            inner, bound = operands(term)[0]
-            return (inner, bound.literal) if bound.op == "literal" else (term, None)
-
-        inner, ceiling = bounded(value, "fmin")
-        inner, floor = bounded(inner, "fmax")
-        exact = not ceiling or (0 < ceiling.value < inf and not ceiling.bits & 0xFFFF)
-        return (inner, True, ceiling) if floor == _ZERO and exact else (value, False, None)
+    def _is_row_major(self, read: TileTerm, frame: Frame) -> bool:
+        assert read.layout
+        return self._transfer(read.layout, read)[:2] == (frame, "runs")
 
     def _use(self, term: TileTerm, frame: Frame, register: int, loops: Open) -> list[TileStep]:
         """The steps that put a term's tile in a register, from L1 if it is there."""
         if term.op == "literal":
             return [Fill(register, term.literal)]
-        if term in self._untilized:
+        if term in self._tilized_on_use:
             scope = self._scope(term, loops)
             return [Unpack(register, self.writer.hold(scope, self._gathered(term, frame, loops, scope)), "tilize")]
         own = self._within(term, frame)
@@ -177,17 +140,15 @@ class GroupLowering:
         return ByRow("fadd", register, self._zeros(), buffer)
 
     def _is_repeated(self, term: TileTerm, own: Frame, frame: Frame, loops: Open) -> bool:
-        """Whether a stored row is used by enough rows of tiles to be worth repeating down one of them first."""
+        """Whether a stored row is worth repeating down a tile first: many rows of tiles use it, or there are several
+        products, whose biases the matrix unit can then add up."""
         rows, columns = frame
         if not term.stored or term.op != "read" or rows is None or columns is None or own != (None, columns):
             return False
         inside = rows in loops and loops[rows].depth < self._scope(term, loops).depth
-        tall = (
-            self.dimensions.extent(rows) >= MIN_REPEATS * self.terms.target.cores or len(self.registers.multiplied) > 2
-        )
-        return (
-            tall and not inside and not (term.stored.startswith("bfp") and self.dimensions.sizes[columns] % (TILE // 2))
-        )
+        spoiled = term.stored.startswith("bfp") and self.dimensions.sizes[columns] % (TILE // 2)
+        tall = self.dimensions.extent(rows) >= MIN_REPEATS * self.terms.target.cores
+        return (tall or len(self.registers.multiplied) > 2) and not inside and not spoiled
 
     def _repeated(self, term: TileTerm, own: Frame, frame: Frame, loops: Open) -> str:
         scope = self._scope(term, loops)
@@ -240,11 +201,8 @@ class GroupLowering:
             [ByRow("fadd", register, block, row)] if paired else self._use(terms[0], frame, register, loops)
         )
         for term in terms[1 + paired :]:
-            if (
-                term.over
-                and self.dimensions.factors(term)
-                and not (term in self.registers.kept or self._accumulates(term))
-            ):
+            stays = not (term in self.registers.kept or self._accumulates(term))
+            if stays and term.over and self.dimensions.factors(term):
                 steps = self._fold(term, frame, register, loops, steps)
                 continue
             match steps, self._use(term, frame, register + 1, loops):
@@ -365,9 +323,8 @@ class GroupLowering:
 
     def _read(self, term: TileTerm, frame: Frame, loops: Open, scope: LoopBody) -> str:
         """In tiles."""
-        assert term.layout
         name = self._gathered(term, frame, loops, scope)
-        if self._transfer(term.layout, term).grain != "runs":
+        if not self._is_row_major(term, frame):
             return self.writer.hold(scope, name)
         whole_faces = frame[1] is not None and not self.dimensions.sizes[frame[1]] % (TILE // 2)
         blocked = (term.stored or "").startswith("bfp") and whole_faces and term in self.registers.multiplied
@@ -413,9 +370,7 @@ class GroupLowering:
         side, least = frame.index(row), _LEAST_UNPACKED if peak is softmax.largest else operands(peak)[0][1].literal
 
         def framed(term: TileTerm) -> Frame:
-            other = next(
-                (dimension for dimension in self.dimensions.tiled_of(term.variables) if dimension != row), None
-            )
+            other = next((each for each in self.dimensions.tiled_of(term.variables) if each != row), None)
             return (other, row) if side else (row, other)
 
         scope = max((self._scope(each, loops) for each in softmax.sums), key=lambda each: each.depth)

@@ -1,10 +1,10 @@
 """Decides which of a group's values are kept in L1, and which are made in DST where they are used."""
 
 from collections import defaultdict
-from math import isfinite
+from math import inf, isfinite
 from typing import NamedTuple
 
-from meshloom.design.tensix_groups import IMMEDIATES, UNPACKED_EXACT
+from meshloom.design.tensix_groups import IMMEDIATES, UNPACKED_EXACT, FloatImmediate
 from meshloom.ir.precision import Precision
 from meshloom.mapping.tensix.groups.dimensions import Dimensions
 from meshloom.mapping.tensix.groups.masks import hiding
@@ -70,6 +70,32 @@ class RegisterAllocator:
     def survives(self, term: TileTerm) -> bool:
         """Whether the unpacker would bring it back from L1 as good as it is stored."""
         return (term.bound or 0) <= UNPACKED_EXACT or not term.args
+
+    def clamped(self, value: TileTerm) -> tuple[TileTerm, bool, FloatImmediate | None]:
+        """The value without what the packer can do to it: a ReLU, and after that a ceiling."""
+
+        def bounded(term: TileTerm, op: str) -> tuple[TileTerm, FloatImmediate | None]:
+            if term.op != op or term.over or term in self.kept:
+                return term, None
+            inner, bound = operands(term)[0]
+            return (inner, bound.literal) if bound.op == "literal" else (term, None)
+
+        inner, ceiling = bounded(value, "fmin")
+        inner, floor = bounded(inner, "fmax")
+        exact = not ceiling or (0 < ceiling.value < inf and not ceiling.bits & 0xFFFF)
+        return (inner, True, ceiling) if floor == FloatImmediate() and exact else (value, False, None)
+
+    def private_reads(self, value: TileTerm) -> set[TileTerm]:
+        """The reads of a value that the vector unit makes in one sweep, of which no part has another use; or none."""
+        reads, pending = set[TileTerm](), [value]
+        while pending:
+            if (term := pending.pop()).op == "literal":
+                continue
+            if term.over or term in self.hidden or term in self.kept or len(self.users[term]) > 1:
+                return set()
+            reads |= {term} if term.layout else set()
+            pending += term.args
+        return reads
 
     def summands(self, term: TileTerm) -> tuple[TileTerm, list[TileTerm]] | None:
         """A product, or a sum of whole blocks, that can be added on top of a sum's other terms, and those.
