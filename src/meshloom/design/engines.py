@@ -1,6 +1,6 @@
 """A Tensix phase seen from its cores: programs with the channel numbers of one core taken out, or put in."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from meshloom.design.design import Phase, Stage
@@ -54,10 +54,14 @@ def ports_of(stage: Stage, phase: Phase) -> dict[int, EnginePort]:
     return ports
 
 
+def first_core_ops(phase: Phase) -> Iterator[Op]:
+    """The operations of the first core's engines. It sends all that is multicast, so it has every transfer."""
+    return (op for stage in phase.stages if stage.units == phase.stages[0].units for op in leaves(stage.program))
+
+
 def laid_over_shards(phase: Phase) -> dict[str, Gather | Scatter]:
     """The transfers that move nothing, by buffer, as the first core has them."""
-    ops = (op for stage in phase.stages if stage.units == phase.stages[0].units for op in leaves(stage.program))
-    return {op.buffer: op for op in ops if isinstance(op, Gather | Scatter) and op.in_place}
+    return {op.buffer: op for op in first_core_ops(phase) if isinstance(op, Gather | Scatter) and op.in_place}
 
 
 def buffer_bytes(phase: Phase) -> int:

@@ -20,8 +20,8 @@ from meshloom.ir.workload import Fidelity
 
 Pair = tuple[int, int]
 Triple = tuple[int, int, int]
-Size = Annotated[int, Meta(ge=1, le=2**32)]
-Sides = tuple[Size, Size]
+PositiveCount = Annotated[int, Meta(ge=1, le=2**32)]
+Sides = tuple[PositiveCount, PositiveCount]
 
 FP32_TERMS = 3
 """TF32 has 11 significant bits, so this many of them add up to any fp32 number."""
@@ -190,7 +190,7 @@ MovementOp = Movement | TileRead | TileWrite | ZeroPadding | SpreadRow | Multica
 ComputeOp = Math | Acquire | Unpacker | TileLoad | Multiply | Packer | Pack
 TensixOp = MovementOp | ComputeOp
 
-Carry = Literal["dst", "packer", "reload"]
+PartialSums = Literal["dst", "packer", "reload"]
 """How a partial sum outlives a chunk: it stays in DST, the packer adds to it in L1, or it is spilled and reloaded."""
 
 
@@ -209,16 +209,20 @@ class TensixSchedule(Node, frozen=True):
     """
 
     team: Sides
-    teams: Size
+    teams: PositiveCount
     split: Sides
     block: Sides
-    chunk: Size
+    chunk: PositiveCount
     subblock: Sides
     a_noc: Literal[0, 1]
     c_noc: Literal[0, 1]
-    swap_from: Size
+    swap_from: PositiveCount
     fidelity: Fidelity
     accumulator: Precision
-    carry: Carry
-    bias_terms: Size = 1
-    out_strips: Size = 2
+    carry: PartialSums
+    bias_terms: PositiveCount = 1
+    out_strips: PositiveCount = 2
+
+    @property
+    def cores(self) -> int:
+        return self.teams * self.team[0] * self.team[1]

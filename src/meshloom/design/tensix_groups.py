@@ -290,9 +290,9 @@ IMMEDIATES: dict[str, tuple[int, ...]] = dict.fromkeys(("fadd", "fmul", "fdiv", 
 IMMEDIATES |= dict.fromkeys(("fsub", "flt", "fle"), (0, 1))
 """The operands that may be an immediate. A division by one is a product with its reciprocal."""
 
-Formula = int | float | tuple[object, ...]
+FloatFormula = int | float | tuple[object, ...]
 _QUOTIENT = ("ffloor", ("fdiv", ("fadd", 0, 0.5), 1))
-IN_FLOATS: dict[str, Formula] = {
+IN_FLOATS: dict[str, FloatFormula] = {
     **{op: (f"f{op}", 0, 1) for op in ("add", "sub", "mul", "min", "max", "eq", "ne", "lt", "le")},
     **{f"w{op}": (f"f{op}", 0, 1) for op in ("add", "sub", "mul")},
     **dict.fromkeys(("mac", "fmac"), ("fadd", ("fmul", 0, 1), 2)),
@@ -307,8 +307,8 @@ IN_FLOATS: dict[str, Formula] = {
 """Other operations as formulas of those, in which an integer is an operand's number and a float is itself. They hold
 for integers up to `EXACT`, and the divisions only of one up to `STORED_EXACT` by a positive constant."""
 
-EXACT, UNPACKED_EXACT, STORED_EXACT = 2**24, 2**11, 2**22 - 1
-"""The magnitudes up to which integers are exact in DST and through the unpacker, and up to which a tensor's may go."""
+EXACT, UNPACKED_EXACT, BF16_EXACT, STORED_EXACT = 2**24, 2**11, 2**8, 2**22 - 1
+"""Up to these, integers are exact in DST, through the unpacker and in bf16, and may be in a tensor."""
 
 
 class GroupSchedule(Node, frozen=True):

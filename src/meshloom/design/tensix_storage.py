@@ -19,7 +19,7 @@ def held_as(tensor: Tensor) -> Precision:
     """A block format exists only in tiles, so a flat tensor of one is held in bf16. Integers are held in 32 bits."""
     if not tensor.precision.is_float:
         return Precision.Int32
-    return Precision.Bf16 if tensor.precision.startswith("bfp") and not tensor.paging else tensor.precision
+    return Precision.Bf16 if tensor.precision.is_block and not tensor.paging else tensor.precision
 
 
 def element_bytes(tensor: Tensor) -> int:

@@ -232,6 +232,14 @@ class Tensix(Target, tag="tensix", frozen=True, kw_only=True):
         """Packing one tile from the accumulator into L1. To add to a tile, the packer first reads it."""
         return max(self.core.pass_cycles, tile_bytes(precision) * (1 + accumulate) / self.core.pack_bytes_per_cycle)
 
+    def pin_cycles(self, size: float) -> float:
+        """The least that so many bytes can take, at the rate of the DRAM's pins."""
+        return size * self.sustained_ghz / self.dram.gbps
+
+    def multicast_cycles(self, size: float) -> float:
+        """Sending a block of so many bytes, with its handshake."""
+        return self.noc.multicast_cycles + size / self.noc.bytes_per_cycle
+
     def miss_cycles(self, latency: float) -> float:
         """What an engine waits for a line that is not in its cache."""
         return self.noc.issue_cycles + latency

@@ -6,15 +6,17 @@ from meshloom.cost.estimate import Estimate, Limit, stage_row
 from meshloom.cost.graph_bound import compulsory_bytes, useful_macs
 from meshloom.cost.tensix.groups import CoreWork, Feed, GroupCost, NestedOp, Pricing, group_cost, tasks
 from meshloom.cost.tensix.guards import mean_iterations
+from meshloom.cost.tensix.limits import idle_cores, slow_start
 from meshloom.cost.tensix.shards import busiest_bank, local_share
 from meshloom.design.design import Design, Phase, Stage
 from meshloom.design.engines import buffer_bytes, laid_over_shards
 from meshloom.design.program import Loop, Op, Signal, Wait, leaves
 from meshloom.design.tensix import Math, Movement, Multicast
 from meshloom.design.tensix_groups import Contract, DstSweep, Gather, GroupSchedule, Scatter
+from meshloom.design.tensix_storage import slot_tiles
 from meshloom.ir.graph import Graph
 from meshloom.ir.precision import Precision
-from meshloom.target.tensix import TILE, Tensix, tiles
+from meshloom.target.tensix import Tensix, tiles
 
 
 def estimate_group(design: Design) -> Estimate:
@@ -29,7 +31,7 @@ def estimate_group(design: Design) -> Estimate:
     (math,) = (op for stage in stages if isinstance(op := stage.program[0], Math))
     (reader_noc,) = (op.noc for stage in stages if isinstance(op := stage.program[0], Movement) and op.processor)
     formats = {buffer.name: buffer.precision for buffer in phase.buffers}
-    shapes = {buffer.name: (buffer.shape[0] // TILE, buffer.shape[1] // TILE) for buffer in phase.buffers}
+    shapes = {buffer.name: slot_tiles(buffer.shape) for buffer in phase.buffers}
     parts, useful = _parts(design, found, counts)
     pricing = Pricing(found, formats, design.tensors_by_name, target, math.fidelity)
     planes = {op.buffer: op.plane for op, _ in found if isinstance(op, Gather | Scatter)}
@@ -42,7 +44,7 @@ def estimate_group(design: Design) -> Estimate:
     cycles, launch, peak = ceil(costs.cycles), target.timing.launch_cycles, target.peak_at(math.fidelity)
     blocks = round(max(move.times for move in work.moves if move.writes))
     computing = min(cycles, ceil(launch + costs.computes))
-    moving = compulsory_bytes(graph) * target.sustained_ghz / target.dram.gbps
+    moving = target.pin_cycles(compulsory_bytes(graph))
     moved = _dram_bytes(design, found, work, feeds)
     random = ("the indexes that it looks up are spread at random, which is a guess for its DRAM bytes",)
     limit, limited_by = _limit(costs, target, found, cores)
@@ -160,7 +162,7 @@ def _limit(costs: GroupCost, target: Tensix, found: list[NestedOp], cores: int) 
     grains = {op.grain for op, _ in found if isinstance(op, Gather | Scatter)}
     limit: Limit
     if starting >= max(costs.computes, costs.dram, moving):
-        limit, text = "launch", f"The launch and the first block's load take {starting:,.0f} cycles."
+        limit, text = slow_start(starting, "block")
     elif costs.computes >= max(costs.dram, moving):
         limit, text = "compute", f"The compute engines are busy {costs.computes / costs.cycles:.0%} of the time."
     elif costs.dram >= moving:
@@ -168,7 +170,7 @@ def _limit(costs: GroupCost, target: Tensix, found: list[NestedOp], cores: int) 
     else:
         what = "single elements" if "elements" in grains else "runs of elements" if "runs" in grains else "tiles"
         limit, text = "ports", f"The movement engines are busy {moving / costs.cycles:.0%} of the time, moving {what}."
-    return limit, text + f" It uses {cores} of {target.cores} cores." * (cores < target.cores)
+    return limit, text + idle_cores(cores, target)
 
 
 def _integer_format(graph: Graph) -> Precision | None:

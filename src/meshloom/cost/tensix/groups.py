@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from meshloom.cost.tensix.cache import lines_touched, uncached_share
 from meshloom.design.program import Op, counted
+from meshloom.design.tensix import Pair
 from meshloom.design.tensix_groups import (
     CACHE_LINES,
     LINE_BYTES,
@@ -30,7 +31,6 @@ from meshloom.ir.rounding import ceil_div
 from meshloom.ir.tensor import Tensor
 from meshloom.target.tensix import TILE, Fidelity, Tensix, tile_bytes, tiles
 
-Pair = tuple[int, int]
 NestedOp = tuple[GroupOp, tuple[str, ...]]
 """An operation, and the counters around it."""
 
@@ -262,7 +262,7 @@ def _real_share(window: Layout) -> float:
     share = 1.0
     for number, border in enumerate(window.borders):
         places = Counter([border.start])
-        for digit in (digit for axis in window.axes for digit in axis if digit.border == number):
+        for digit in (digit for digit in window.digits if digit.border == number):
             before, places = places, Counter()
             for shift in (digit.step * each for each in range(digit.size)):
                 places.update({place + shift: count for place, count in before.items()})
@@ -320,7 +320,7 @@ def group_cost(
         engine, sharers, banked, local = feeds[move.buffer]
         cycles, movers, which = move.cycles, cores / sharers, reader_noc ^ (not engine)
         if sharers > 1:
-            cycles += noc.multicast_cycles + move.size / noc.bytes_per_cycle
+            cycles += target.multicast_cycles(move.size)
         moved += move.times * move.dram * movers
         crossing, other = move.remote * (1 - local) * movers / noc.all_to_all, swapped * (sharers == 1)
         remote[which] += move.times * crossing * (1 - other)

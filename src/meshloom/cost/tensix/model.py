@@ -120,7 +120,7 @@ def _feed(
     read = real * chunk * target.transfer_cycles(precision)
     fixed = noc.l1_latency if name in problem.sharded else target.dram.latency
     if schedule.split[not axis] > 1:
-        fixed += noc.multicast_cycles + side * chunk * tile_bytes(precision) / noc.bytes_per_cycle
+        fixed += target.multicast_cycles(side * chunk * tile_bytes(precision))
     last = (
         fixed + read * ((problem.k - 1) % chunk + 1) / chunk + problem.padded_k * side * target.edit_cycles(precision)
     )
@@ -138,7 +138,7 @@ def _bias_feed(problem: TensixProblem, target: Tensix, schedule: TensixSchedule)
     cycles = width * (target.transfer_cycles(problem.c) + schedule.bias_terms * target.edit_cycles(problem.c))
     cycles += noc.l1_latency if "bias" in problem.sharded else target.dram.latency
     if schedule.split[0] > 1:
-        cycles += noc.multicast_cycles + schedule.bias_terms * width * tile_bytes(problem.c) / noc.bytes_per_cycle
+        cycles += target.multicast_cycles(schedule.bias_terms * width * tile_bytes(problem.c))
     return cycles
 
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from math import prod
 from typing import NamedTuple
 
-from meshloom.design.tensix import Carry, TensixSchedule, Triple
+from meshloom.design.tensix import PartialSums, TensixSchedule, Triple
 from meshloom.ir.gemm import Gemm
 from meshloom.ir.precision import Precision
 from meshloom.ir.rounding import ceil_div
@@ -53,13 +53,16 @@ class TensixProblem(NamedTuple):
     def precision(self, tensor: str) -> Precision:
         return self.a if tensor == "A" else self.b if tensor == "B" else self.c
 
+    def bytes(self, tensor: str) -> int:
+        return prod(self.extents[tensor]) * tile_bytes(self.precision(tensor))
+
     @property
     def multiplied_a(self) -> Precision:
         """The format in which A reaches the multiplier. Transposing a block format would regroup its exponents, so it
         is widened to bf16, which holds it exactly."""
         return Precision.Bf16 if self.transpose_a and self.a.is_float else self.a
 
-    def finishes(self, carry: Carry, accumulator: Precision) -> bool:
+    def finishes(self, carry: PartialSums, accumulator: Precision) -> bool:
         """Whether the packer's sums need a last pass through DST, to change their format or to be clamped."""
         return carry == "packer" and (self.c is not accumulator or self.relu)
 
@@ -74,11 +77,7 @@ class TensixProblem(NamedTuple):
 
     def dram_bytes(self, schedule: TensixSchedule) -> int:
         copies = self.copies(schedule)
-        return sum(
-            prod(extent) * tile_bytes(self.precision(name)) * copies[name]
-            for name, extent in self.extents.items()
-            if name not in self.sharded
-        )
+        return sum(self.bytes(name) * copies[name] for name in self.extents if name not in self.sharded)
 
     def trip_counts(self, schedule: TensixSchedule) -> tuple[int, int, int, int]:
         """The products of the batch, blocks down, blocks across and K chunks that each core runs."""

@@ -3,14 +3,16 @@
 from math import ceil, prod
 
 from meshloom.cost.estimate import Estimate, GemmRow, Limit, OperandRow, StageRow, stage_row
+from meshloom.cost.tensix.limits import idle_cores, slow_start
 from meshloom.cost.tensix.model import Cost, product_cost
 from meshloom.cost.tensix.problem import TensixProblem
 from meshloom.design.design import Design
+from meshloom.design.engines import buffer_bytes
 from meshloom.design.tensix import TensixSchedule
 from meshloom.design.tensix_config import program_config
 from meshloom.ir.gemm import Gemm
 from meshloom.ir.rounding import ceil_div
-from meshloom.target.tensix import TILE, Tensix, tile_bytes
+from meshloom.target.tensix import TILE, Tensix
 
 
 def estimate_product(design: Design) -> Estimate:
@@ -22,9 +24,8 @@ def estimate_product(design: Design) -> Estimate:
     costs = product_cost(problem, target, schedule)
     iterations = prod(problem.trip_counts(schedule))
     operands = _operands(problem, target, schedule)
-    sizes = {name: prod(extent) * tile_bytes(problem.precision(name)) for name, extent in problem.extents.items()}
     dram_bytes = problem.dram_bytes(schedule)
-    compulsory = sum(size for name, size in sizes.items() if name not in problem.sharded)
+    compulsory = sum(problem.bytes(name) for name in problem.extents if name not in problem.sharded)
     assumed: tuple[str, ...] = ()
     cycles = ceil(costs.cycles)
     peak = target.peak_at(schedule.fidelity)
@@ -36,7 +37,7 @@ def estimate_product(design: Design) -> Estimate:
     limit, limited_by = _limit(problem, target, schedule, costs, design.options.par is not None)
     return Estimate(
         precision=problem.a,
-        par=schedule.teams * prod(schedule.team),
+        par=schedule.cores,
         par_capacity=target.cores,
         stages=_stages(problem, schedule, costs),
         token_cycles=((max(costs.compute, feeding),) * len(phase.channels),),
@@ -48,7 +49,7 @@ def estimate_product(design: Design) -> Estimate:
         dram_bytes=dram_bytes,
         dram_cycles=ceil(dram_bytes / target.dram_bytes_per_cycle),
         modeled_cycles=cycles,
-        lower_bound_cycles=ceil(max(gemm.macs / peak, compulsory * target.sustained_ghz / target.dram.gbps)),
+        lower_bound_cycles=ceil(max(gemm.macs / peak, target.pin_cycles(compulsory))),
         bound="compute" if compute_bound else "dram",
         limit=limit,
         limited_by=limited_by,
@@ -69,7 +70,7 @@ def estimate_product(design: Design) -> Estimate:
             "a_noc": schedule.a_noc,
             "b_noc": 1 - schedule.a_noc,
             "c_noc": schedule.c_noc,
-            "l1_bytes": sum(each.depth * each.words // TILE**2 * tile_bytes(each.precision) for each in phase.buffers),
+            "l1_bytes": buffer_bytes(phase),
         },
     )
 
@@ -78,11 +79,11 @@ def _operands(problem: TensixProblem, target: Tensix, schedule: TensixSchedule) 
     rows, columns = schedule.split
     sharing = {"A": (columns, "row"), "B": (rows, "column"), "bias": (rows, "column")}
     found = []
-    for name, extent in problem.extents.items():
+    for name in problem.extents:
         if name == "C":
             continue
         (consumers, line), copies = sharing[name], problem.copies(schedule)[name]
-        size = prod(extent) * tile_bytes(problem.precision(name))
+        size = problem.bytes(name)
         saved = 0 if name in problem.sharded else size * copies * (consumers - 1) / target.dram_bytes_per_cycle
         senders = schedule.teams * rows * columns // consumers
         why = f"one core reads it and multicasts it to the {consumers - 1} others that make the same {line}s of C"
@@ -143,7 +144,7 @@ def _limit(
     streaming = costs.cycles - starting - costs.draining
     limit: Limit = "links"
     if starting >= max(streaming, costs.draining):
-        limit, text = "launch", f"The launch and the first chunk's load take {starting:,.0f} cycles."
+        limit, text = slow_start(starting, "chunk")
     elif costs.draining >= streaming:
         text = f"Writing C takes {costs.draining:,.0f} cycles."
     elif max(costs.a, costs.b) > costs.compute or streaming > 2 * costs.busy:
@@ -156,8 +157,5 @@ def _limit(
     held = schedule.carry == "dst" and problem.k > schedule.chunk and max(costs.a, costs.b) > costs.compute
     if target.core.avoid_direct_unpack and exact_reload and held:
         text += " Sums stay in DST so that ttsim can run it; --set core.avoid_direct_unpack=false allows larger blocks."
-    cores = schedule.teams * prod(schedule.team)
-    if cores == target.cores:
-        return limit, text
     reason = "as --par asks" if pinned else "since the model finds more no faster"
-    return limit, f"{text} It uses {cores} of {target.cores} cores, {reason}."
+    return limit, text + idle_cores(schedule.cores, target, reason)

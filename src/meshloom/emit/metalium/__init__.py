@@ -13,7 +13,6 @@ import numpy as np
 from meshloom.design.design import Design
 from meshloom.design.engines import laid_over_shards
 from meshloom.design.kernel import Kernel
-from meshloom.design.program import leaves
 from meshloom.design.tensix import TileLoad, is_transposed
 from meshloom.design.tensix_error import tolerance
 from meshloom.design.tensix_groups import GroupSchedule
@@ -112,7 +111,7 @@ def _sequence(design: Design, programs: list[tuple[Design, tuple[Kernel, ...]]])
 
 def _program(design: Design, found: tuple[Kernel, ...]) -> dict[str, Any]:
     phase = design.phases[0]
-    loads = [op for stage in phase.stages for op in leaves(stage.program) if isinstance(op, TileLoad)]
+    loads = [op for op in phase.ops if isinstance(op, TileLoad)]
     direct, laid, steps = {load.buffer for load in loads if load.direct}, laid_over_shards(phase), spacings(design)
     buffers = [
         {

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from meshloom.design.design import Design
-from meshloom.design.program import leaves
+from meshloom.design.engines import first_core_ops
 from meshloom.design.tensix_groups import STORED_EXACT, Gather
 from meshloom.ir.formats import Array
 from meshloom.ir.function import Function
@@ -63,7 +63,7 @@ def described(interface: Interface, design: Design) -> dict[str, Any]:
 def _tables(design: Design) -> Iterator[tuple[str, int]]:
     """Each tensor that is used as indexes, and the length of the axis that it indexes."""
     for bound, part in bindings(design):
-        for op in (op for stage in part.phases[0].stages[:3] for op in leaves(stage.program)):
+        for op in first_core_ops(part.phases[0]):
             if isinstance(op, Gather) and op.lookup:
                 yield bound[op.lookup.window.tensor], op.lookup.limit
 

@@ -11,7 +11,6 @@ from meshloom.design.program import Loop, Op, Signal, Wait, When, as_unknowns
 from meshloom.design.tensix import PRODUCT_BUFFERS, PRODUCT_COUNTERS
 from meshloom.design.tensix_storage import slot_tiles
 from meshloom.errors import Refused
-from meshloom.target.tensix import TILE
 
 _NUMBERED = re.compile("(i|first|in|out|value|total|cache)[0-9]{1,4}")
 """The names of a group's counters, arguments and buffers."""
@@ -112,10 +111,10 @@ class Printer:
         return self.constant(f"cb_{buffer}", list(self.buffers).index(buffer))
 
     def rows(self, buffer: str) -> str:
-        return self.constant(f"{buffer}_rows", self.buffers[buffer].shape[0] // TILE)
+        return self.constant(f"{buffer}_rows", slot_tiles(self.buffers[buffer].shape)[0])
 
     def cols(self, buffer: str) -> str:
-        return self.constant(f"{buffer}_cols", self.buffers[buffer].shape[1] // TILE)
+        return self.constant(f"{buffer}_cols", slot_tiles(self.buffers[buffer].shape)[1])
 
     def tiles(self, buffer: str) -> str:
         return self.constant(f"{buffer}_tiles", self.spacings[buffer][1])

@@ -6,8 +6,6 @@ from functools import cache
 from itertools import compress, product
 from typing import Literal
 
-from msgspec.structs import replace
-
 from meshloom.cost.tensix.problem import TensixProblem
 from meshloom.design.design import Buffer, Phase
 from meshloom.design.tensix import PRODUCT_ARGUMENTS, Fanout, Movement, TensixSchedule
@@ -29,7 +27,7 @@ class _Assembly:
     def __init__(self, gemm: Gemm, problem: TensixProblem, target: Tensix, schedule: TensixSchedule) -> None:
         self.problem, self.target, self.schedule = problem, target, schedule
         self.programs = Programs(gemm, problem, schedule)
-        self.cores = placed(TeamGrid(schedule.team, schedule.teams, schedule.split), target)
+        self.cores = placed(TeamGrid.of(schedule), target)
         self.circular_buffers = circular_buffers(problem, schedule)
         self.writing = "A" if schedule.a_noc == schedule.c_noc else "B"
         self.wiring = CoreWiring(gemm.name, target, self.cores)
@@ -38,10 +36,9 @@ class _Assembly:
         self.fanouts: dict[tuple[int, str], Fanout] = {}
 
     def phase(self) -> Phase:
-        builder, everywhere = self.builder, tuple(range(len(self.cores)))
-        for name, (precision, (rows, columns), depth) in self.circular_buffers.items():
-            builder.buffers[name] = Buffer(name, precision, (rows * TILE, columns * TILE), depth, everywhere)
-        for unit in everywhere:
+        for name, buffer in self.circular_buffers.items():
+            self.wiring.circular_buffer(name, *buffer)
+        for unit in range(len(self.cores)):
             self._add_core(unit)
         for operand in "AB":
             fed = [FED[operand], *[FED["bias"]] * (operand == "B" and self.problem.bias)]
@@ -50,15 +47,15 @@ class _Assembly:
                 self.fanouts[group[0], operand] = self.wiring.multicast(operand, ends, fed)
         self._add_storage()
         self._add_programs()
-        return replace(builder.finish(self.schedule), router="noc-fixed")
+        return self.wiring.finish(self.schedule)
 
     def _add_core(self, unit: int) -> None:
         reader, compute, writer = self.wiring.engines[unit]
         a, b = (writer, reader) if self.writing == "A" else (reader, writer)
         self.stages.append({"A": a, "B": b, "compute": compute})
-        for name, buffer in self.circular_buffers.items():
+        for name in self.circular_buffers:
             source, sink = {"a": a, "b": b, "bias_row": b}.get(name, compute), writer if name == "out" else compute
-            self.wiring.circular_buffer(unit, name, source, sink, buffer.depth)
+            self.wiring.channel(unit, name, source, sink)
 
     def _role(self, core: TeamCore, operand: str) -> Role:
         position, size = (core.column, self.schedule.split[1]) if operand == "A" else (core.row, self.schedule.split[0])

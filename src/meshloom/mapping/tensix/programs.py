@@ -9,7 +9,7 @@ from typing import Literal
 
 from meshloom.cost.tensix.problem import TensixProblem
 from meshloom.design.access import Affine, Range, affine
-from meshloom.design.program import Loop, Op, Signal, Wait, When
+from meshloom.design.program import Loop, Op, When
 from meshloom.design.tensix import (
     PRODUCT_ARGUMENTS,
     PRODUCT_BUFFERS,
@@ -30,7 +30,7 @@ from meshloom.design.tensix import (
     is_transposed,
 )
 from meshloom.ir.gemm import Gemm
-from meshloom.mapping.tensix.wiring import receiving, sending
+from meshloom.mapping.tensix.wiring import pop, push, receiving, reserve, sending, wait
 from meshloom.target.tensix import TILE
 
 Role = Literal["alone", "sender", "receiver"]
@@ -44,19 +44,19 @@ _ZERO = Affine()
 
 
 def _reserve(channel: str, count: int = 1) -> Op:
-    return Wait(CHANNELS.index(channel), "credit", count)
+    return reserve(CHANNELS.index(channel), count)
 
 
 def _push(channel: str, count: int = 1) -> Op:
-    return Signal(CHANNELS.index(channel), "token", count)
+    return push(CHANNELS.index(channel), count)
 
 
 def _wait(channel: str) -> Op:
-    return Wait(CHANNELS.index(channel), "token")
+    return wait(CHANNELS.index(channel))
 
 
 def _pop(channel: str) -> Op:
-    return Signal(CHANNELS.index(channel), "credit")
+    return pop(CHANNELS.index(channel))
 
 
 def _loop(counter: str, count: int, body: Iterable[Op]) -> list[Op]:

@@ -8,7 +8,7 @@ from meshloom.errors import BadInput, Refused, exhausted, suggest
 from meshloom.ir.gemm import Gemm
 from meshloom.ir.precision import Precision
 from meshloom.ir.workload import Dataflow, Fidelity, Options
-from meshloom.target.tensix import TILE, Tensix, full_fidelity, tile_bytes, tiles
+from meshloom.target.tensix import TILE, Tensix, full_fidelity, tiles
 
 MAX_INT8_DEPTH = (2**31 - 1) // 127**2
 """The longest sum of int8 products that cannot saturate the accumulator."""
@@ -89,7 +89,7 @@ def _check_memory(problem: TensixProblem, target: Tensix, options: Options) -> N
             raise BadInput(f"--tier names no operand '{name}'; {suggest(name, extents)}", field="tier")
         if tier not in target.tiers:
             raise Refused(f"{target.name} has no {tier}", [f"MemTier({tier.title()})"])
-    sizes = {name: b * r * c * tile_bytes(problem.precision(name)) for name, (b, r, c) in extents.items()}
+    sizes = {name: problem.bytes(name) for name in extents}
     in_l1 = sum(sizes[name] for name in problem.sharded)
     for resource, needed, available in (
         ("L1 bytes", in_l1, target.sram_bytes),

@@ -15,11 +15,11 @@ from msgspec.structs import replace
 from meshloom.cost.objective import Objective
 from meshloom.cost.tensix.model import product_cost
 from meshloom.design import events
-from meshloom.design.tensix import FP32_TERMS, Carry, Pair, TensixSchedule
+from meshloom.design.tensix import FP32_TERMS, Pair, PartialSums, TensixSchedule
 from meshloom.errors import Refused, exhausted
 from meshloom.ir.rounding import ceil_div, even_cut
 from meshloom.mapping.tensix.request import Request
-from meshloom.mapping.tensix.storage import circular_buffers, l1_bytes, semaphores
+from meshloom.mapping.tensix.storage import circular_buffers, even_sides, l1_bytes, semaphores
 from meshloom.mapping.tensix.wiring import TeamGrid
 from meshloom.target.tensix import PASSES, TILE, Tensix, tile_bytes
 
@@ -121,7 +121,7 @@ class _Space:
             yield self.request.block
             return
         problem, subblock = self.problem, self.request.subblock
-        shared = sum(prod(problem.extents[name]) * tile_bytes(problem.precision(name)) for name in problem.sharded)
+        shared = sum(problem.bytes(name) for name in problem.sharded)
         room = self.target.core.l1_bytes - shared // grid.cores
         chunk = self._chunks()[0]
         a, b, c = chunk * tile_bytes(problem.a), chunk * tile_bytes(problem.b), tile_bytes(problem.c)
@@ -173,7 +173,7 @@ class _Space:
 
     def all_tries(self, first: Tried) -> Iterable[Tried]:
         schedule = first.schedule
-        grid = TeamGrid(schedule.team, schedule.teams, schedule.split)
+        grid = TeamGrid.of(schedule)
         for subblock in self.subblocks(schedule.block)[:4]:
             for chunk in self._chunks():
                 yield from self._tries(grid, schedule.block, chunk, subblock)
@@ -197,7 +197,7 @@ class _Space:
     def _tries(self, grid: TeamGrid, block: Pair, chunk: int, subblock: Pair) -> Iterator[Tried]:
         """Each choice of NOCs, if the blocking fits."""
         request, problem = self.request, self.problem
-        carry: Carry = "packer" if request.accumulator.is_float else "reload"
+        carry: PartialSums = "packer" if request.accumulator.is_float else "reload"
         if chunk >= problem.k or (block == subblock and not problem.transpose_a):
             carry = "dst"
         reloads = carry == "reload" or problem.finishes(carry, request.accumulator)
@@ -274,6 +274,7 @@ def _even_chunks(k: int) -> list[int]:
 @cache
 def _sides(length: int, multiple: int | None) -> list[int]:
     """Block sides that cut a core's share evenly, and the next ones up that a larger subblock divides."""
-    even = {even_cut(length, side) for side in range(1, min(length, 128) + 1)}
     multiples = (multiple,) if multiple else (1, 2, 4)
-    return sorted({ceil_div(side, each) * each for side in even for each in multiples if multiple or side >= each})
+    return sorted(
+        {ceil_div(side, each) * each for side in even_sides(length) for each in multiples if multiple or side >= each}
+    )

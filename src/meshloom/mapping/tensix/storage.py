@@ -6,8 +6,10 @@ from typing import NamedTuple
 from meshloom.cost.tensix.problem import TensixProblem
 from meshloom.design.tensix import Pair, TensixSchedule, Triple
 from meshloom.ir.precision import Precision
-from meshloom.ir.rounding import ceil_div
+from meshloom.ir.rounding import ceil_div, even_cut
 from meshloom.target.tensix import tile_bytes
+
+MAX_SIDE = 128
 
 
 class CircularBuffer(NamedTuple):
@@ -55,6 +57,11 @@ def shards(problem: TensixProblem, schedule: TensixSchedule) -> dict[str, Triple
         "bias": (1, 1, n),
     }
     return {name: shard for name, shard in every.items() if name in problem.sharded}
+
+
+def even_sides(length: int) -> set[int]:
+    """The sides of blocks, up to `MAX_SIDE` tiles, that cut a core's share evenly."""
+    return {even_cut(length, side) for side in range(1, min(length, MAX_SIDE) + 1)}
 
 
 def semaphores(problem: TensixProblem, split: Pair) -> int:

@@ -7,13 +7,15 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from meshloom.design.design import Channel
+from meshloom.design.design import Buffer, Channel, Phase
 from meshloom.design.engines import renumbered
 from meshloom.design.netlist import Route
 from meshloom.design.program import Op, Signal, Wait
-from meshloom.design.tensix import Fanout, Multicast, NocBarrier, Pair
+from meshloom.design.region import Schedule
+from meshloom.design.tensix import Fanout, Multicast, NocBarrier, Pair, TensixSchedule
+from meshloom.ir.precision import Precision
 from meshloom.mapping.builder import PhaseBuilder
-from meshloom.target.tensix import NETWORKS, Tensix
+from meshloom.target.tensix import NETWORKS, TILE, Tensix
 
 
 class TeamGrid(NamedTuple):
@@ -22,6 +24,10 @@ class TeamGrid(NamedTuple):
     team: Pair
     teams: int
     split: Pair
+
+    @classmethod
+    def of(cls, schedule: TensixSchedule) -> "TeamGrid":
+        return cls(schedule.team, schedule.teams, schedule.split)
 
     @property
     def cores(self) -> int:
@@ -68,7 +74,14 @@ class CoreWiring:
             stages = (self.builder.stage(f"{use}{_place(core)}", on, n, [unit]) for n, (use, on) in enumerate(hosts))
             self.engines.append(Engines(*stages))
 
-    def circular_buffer(self, unit: int, name: str, source: int, sink: int, depth: int) -> None:
+    def circular_buffer(self, name: str, precision: Precision, slot: Pair, depth: int) -> None:
+        """On every core. A `slot` is so many rows and columns of tiles."""
+        shape, everywhere = (slot[0] * TILE, slot[1] * TILE), tuple(range(len(self.cores)))
+        self.builder.buffers[name] = Buffer(name, precision, shape, depth, everywhere)
+
+    def channel(self, unit: int, name: str, source: int, sink: int) -> None:
+        """Between two stages of a core, for its copy of a circular buffer."""
+        depth = self.builder.buffers[name].depth
         self._channels[unit][name] = len(self.builder.channels)
         self.builder.channels.append(Channel(name + _place(self.cores[unit]), source, (sink,), (name,), depth))
 
@@ -111,9 +124,28 @@ class CoreWiring:
         numbers = [self._channels[unit].get(name, -1) for name in channels]
         self.builder.program(stage, renumbered(ops, numbers.__getitem__))
 
+    def finish(self, schedule: Schedule) -> Phase:
+        return replace(self.builder.finish(schedule), router="noc-fixed")
+
 
 def _place(core: TeamCore) -> str:
     return f"({core.x},{core.y})"
+
+
+def reserve(channel: int, count: int = 1) -> Op:
+    return Wait(channel, "credit", count)
+
+
+def push(channel: int, count: int = 1) -> Op:
+    return Signal(channel, "token", count)
+
+
+def wait(channel: int) -> Op:
+    return Wait(channel, "token")
+
+
+def pop(channel: int) -> Op:
+    return Signal(channel, "credit")
 
 
 def sending(buffer: str, handshake: int) -> list[Op]:

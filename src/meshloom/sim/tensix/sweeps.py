@@ -26,6 +26,7 @@ from meshloom.design.tensix_groups import (
     subblocks,
 )
 from meshloom.design.tensix_rates import making_cycles
+from meshloom.design.tensix_storage import slot_tiles
 from meshloom.errors import CheckFailed
 from meshloom.ir.formats import Array
 from meshloom.sim.elementwise import MEANINGS
@@ -84,7 +85,7 @@ def sweep(op: DstSweep, chip: Chip, process: Process, settings: Math) -> list[tu
         values = as_tiles(np.concatenate([each.ravel() for each in planes]).reshape(slot.shape))
     slot[...] = rounded(slot + values, precision) if op.accumulate else values
 
-    shapes = {name: (each.shape[0] // TILE, each.shape[1] // TILE) for name, each in buffers.items()}
+    shapes = {name: slot_tiles(each.shape) for name, each in buffers.items()}
     formats = {name: each.precision for name, each in buffers.items()}
     parts = subblocks(op, shapes[op.buffer], target.dst_tiles(settings.accumulator))
     _count(op, chip, slot.shape, parts, settings)
@@ -137,13 +138,8 @@ class _DstRegisters:
         match step:
             case Unpack(_, buffer, mode, add):
                 block = self._unpacked(buffer)
-                block = (
-                    block.T
-                    if mode == "transpose"
-                    else from_planes(block, step.plane, self.shape[1])
-                    if mode == "tilize"
-                    else block
-                )
+                block = block.T if mode == "transpose" else block
+                block = from_planes(block, step.plane, self.shape[1]) if mode == "tilize" else block
                 block = np.tile(block, (self.shape[0] // TILE, 1)) if mode == "copy" and len(block) == TILE else block
                 block = block[:1] if mode == "element" else block
                 block = self._filling(block[:, :1] if mode in ("column", "element") else block, buffer)

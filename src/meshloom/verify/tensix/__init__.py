@@ -18,7 +18,7 @@ from meshloom.verify.tensix.cores import (
 from meshloom.verify.tensix.movement import SlotStream, check_movement
 from meshloom.verify.tensix.noc import check_multicasts, check_routes
 
-Streams = dict[int, dict[str, SlotStream]]
+StageStreams = dict[int, dict[str, SlotStream]]
 """By movement stage and buffer."""
 
 
@@ -58,7 +58,7 @@ def check(design: Design, findings: Findings) -> None:
     findings.steps += found.steps
 
 
-def _check_movements(subject: Subject, programs: list[EngineProgram]) -> Streams:
+def _check_movements(subject: Subject, programs: list[EngineProgram]) -> StageStreams:
     by_program: dict[EngineProgram, dict[str, SlotStream]] = {}
     streams = {}
     for number, (stage, program) in enumerate(zip(subject.phase.stages, programs, strict=True)):
@@ -71,7 +71,7 @@ def _check_movements(subject: Subject, programs: list[EngineProgram]) -> Streams
 
 
 def _flows(
-    subject: Subject, stages: list[int], streams: Streams, ports: list[dict[int, EnginePort]]
+    subject: Subject, stages: list[int], streams: StageStreams, ports: list[dict[int, EnginePort]]
 ) -> dict[str, BlockStream]:
     """A core's streams by buffer. For one that it receives, the stream is its sender's."""
     phase = subject.phase

@@ -15,7 +15,7 @@ from meshloom.verify.tensix.movement import SlotStream
 from meshloom.verify.tensix.noc import Joined
 from meshloom.verify.tiling import RepeatedBox, Stride
 
-Nest = tuple[tuple[str, int], ...]
+CountedLoops = tuple[tuple[str, int], ...]
 """The counter and the trip count of each loop, outermost first."""
 
 
@@ -31,8 +31,8 @@ class Duty(NamedTuple):
     """What a core's compute engine must do: in each iteration of `blocks`, take a slot of `bias`, take a slot of `a`
     and of `b` in each iteration of `chunks`, and give `strips` slots of `out`."""
 
-    blocks: Nest
-    chunks: Nest
+    blocks: CountedLoops
+    chunks: CountedLoops
     strips: int
     a: str
     b: str
@@ -40,7 +40,7 @@ class Duty(NamedTuple):
     out: str
 
 
-def nest(domain: Domain) -> Nest:
+def nest(domain: Domain) -> CountedLoops:
     require(not any(axis.start for axis in domain), "skips the first iterations of a loop that moves data")
     return tuple((axis.counter, axis.stop) for axis in domain)
 

@@ -18,10 +18,10 @@ from meshloom.verify.iteration_domain import flatten
 from meshloom.verify.tensix.blocks import Duty, nest
 from meshloom.verify.tensix.cores import Subject
 
-MAX_STEPS = 1_000_000
+MAX_PRODUCT_STEPS = 1_000_000
 MAX_ITERATIONS_TO_SETTLE = 4
 
-Place = tuple[int, int]
+TilePlace = tuple[int, int]
 
 
 class TileSum(NamedTuple):
@@ -43,8 +43,8 @@ class OperandTile(NamedTuple):
     upright: bool
 
 
-Value = TileSum | OperandTile
-Slot = dict[Place, Value]
+TileValue = TileSum | OperandTile
+Slot = dict[TilePlace, TileValue]
 
 
 def check_compute(subject: Subject, program: EngineProgram, duty: Duty) -> int:
@@ -88,7 +88,7 @@ class _SymbolicEngine:
         self.steps = self.chunk = self.strips_out = 0
         self.unpacker, self.packer = Unpacker("multiply"), Packer("")
         self.dst: Slot | None = None
-        self.dst_shape: Place | None = None
+        self.dst_shape: TilePlace | None = None
         self.reserved: dict[str, list[Slot]] = {name: [] for name in self.shapes}
         self.pushed: dict[str, list[Slot]] = {name: [] for name in self.shapes}
         self.held: dict[str, Slot] = {}
@@ -309,7 +309,7 @@ class _SymbolicEngine:
         self._count(height * width)
         return self.dst, op.row.at(self.counters), op.column.at(self.counters)
 
-    def _read(self, buffer: str, row: int, column: int) -> Value:
+    def _read(self, buffer: str, row: int, column: int) -> TileValue:
         if buffer not in self.held:
             raise Refuted(f"reads buffer '{buffer}' without waiting for it")
         height, width = self.shapes[buffer]
@@ -331,11 +331,11 @@ class _SymbolicEngine:
 
     def _count(self, steps: int) -> None:
         self.steps += steps
-        if self.steps > MAX_STEPS:
+        if self.steps > MAX_PRODUCT_STEPS:
             raise Undecided("a compute engine's block takes too many steps to follow")
 
 
-def _added(old: Value, new: Value) -> TileSum:
+def _added(old: TileValue, new: TileValue) -> TileSum:
     if (
         isinstance(old, TileSum)
         and isinstance(new, TileSum)

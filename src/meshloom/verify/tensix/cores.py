@@ -8,7 +8,7 @@ from meshloom.design.design import Design, Phase, Stage
 from meshloom.design.engines import buffer_bytes
 from meshloom.design.program import leaves
 from meshloom.design.tensix import Math, Movement, Triple, is_transposed
-from meshloom.design.tensix_storage import shard_bytes, stored_bytes
+from meshloom.design.tensix_storage import shard_bytes, slot_tiles, stored_bytes
 from meshloom.ir.gemm import Gemm
 from meshloom.ir.graph import Graph
 from meshloom.target.tensix import TILE, Tensix, tile_bytes, tiles
@@ -31,8 +31,7 @@ class Subject(NamedTuple):
 
     def tiles(self, buffer: str) -> tuple[int, int]:
         """The rows and columns of a circular buffer's slot."""
-        rows, columns = next(each.shape for each in self.phase.buffers if each.name == buffer)
-        return rows // TILE, columns // TILE
+        return slot_tiles(next(each.shape for each in self.phase.buffers if each.name == buffer))
 
 
 def subject_of(design: Design) -> Subject:

@@ -5,7 +5,8 @@ from meshloom.design.engines import buffer_bytes
 from meshloom.design.tensix_storage import offsets, shard_bytes, zeroed
 from meshloom.ir.collective import Collective
 from meshloom.ir.graph import Graph
-from meshloom.target.tensix import Tensix
+from meshloom.ir.precision import Precision
+from meshloom.target.tensix import Tensix, tile_bytes
 from meshloom.verify.findings import require
 from meshloom.verify.operations import uses_of
 
@@ -16,7 +17,8 @@ def check_pages(design: Design, target: Tensix) -> None:
     assert isinstance(graph, Graph)
     tensors, starts = graph.tensors_by_name, offsets(graph)
     places = {name: range(start, start + shard_bytes(tensors[name])) for name, start in starts.items()}
-    arena = -(-max((each.stop for each in places.values()), default=0) // 2048) * 2048
+    page = tile_bytes(Precision.Bf16)
+    arena = -(-max((each.stop for each in places.values()), default=0) // page) * page
     waiting = uses_of(graph)
     users, live = waiting.copy(), set[str]()
     unset = zeroed(graph)

@@ -6,7 +6,6 @@ from meshloom.design.engines import EngineProgram
 from meshloom.design.program import leaves
 from meshloom.design.tensix import Math, Multiply, Packer, TensixSchedule, TileLoad, TileRead, TileWrite
 from meshloom.ir.precision import Precision
-from meshloom.target.tensix import PASSES, full_fidelity
 from meshloom.verify.findings import Findings, Refuted, blaming, require
 from meshloom.verify.tensix.blocks import BlockStream, Duty, check_block
 from meshloom.verify.tensix.compute import check_compute
@@ -14,6 +13,7 @@ from meshloom.verify.tensix.cores import (
     Subject,
     opening,
 )
+from meshloom.verify.tensix.fidelity import check_fidelity, has_hifi4_fault
 from meshloom.verify.tensix.noc import Joined
 from meshloom.verify.tiling import miscounted
 
@@ -75,7 +75,7 @@ def _check_schedule(subject: Subject, program: EngineProgram, duty: Duty, cores:
         and (schedule.fidelity, schedule.accumulator, schedule.carry) == (math.fidelity, math.accumulator, carry)
         and schedule.bias_terms == (subject.tiles(duty.bias)[0] if duty.bias else 1)
         and out.depth == (duty.strips if in_place else min(schedule.out_strips, duty.strips))
-        and cores == schedule.teams * prod(schedule.team) == schedule.teams * prod(schedule.split),
+        and cores == schedule.cores == schedule.teams * prod(schedule.split),
         "does not do what the schedule says",
     )
 
@@ -103,16 +103,11 @@ def _check_math(subject: Subject, program: EngineProgram, findings: Findings) ->
     require(same_kind and (floats or gemm.precision("C") is Precision.Int32), "mixes formats that the chip cannot")
     wanted = Precision.Bf16 if options.acc and floats else gemm.accumulator.interm_precision
     require(math.accumulator is wanted, f"accumulates in {math.accumulator}, and the accumulator policy is {wanted}")
-    faulty = subject.target.core.hifi4_fp32_fault and math.accumulator is Precision.Fp32
     if options.fidelity and floats:
         require(
             math.fidelity == options.fidelity, f"multiplies at {math.fidelity}, not the {options.fidelity} asked for"
         )
-        if faulty and math.fidelity == "hifi4":
+        if has_hifi4_fault(math, subject.target) and math.fidelity == "hifi4":
             findings.assume("the chip's rare wrong floats at HiFi4 with an fp32 accumulator do not strike")
-        return
-    passes = PASSES[full_fidelity(gemm.precision("A"), gemm.precision("B"))]
-    require(PASSES[math.fidelity] >= min(passes, 3 if faulty else 4), f"drops bits of its operands at {math.fidelity}")
-    require(
-        not (faulty and math.fidelity == "hifi4"), "uses HiFi4 with an fp32 DST, which gives rare wrong floats here"
-    )
+    else:
+        check_fidelity(math, gemm.precision("A"), gemm.precision("B"), subject.target)

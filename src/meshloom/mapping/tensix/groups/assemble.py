@@ -6,15 +6,14 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from meshloom.design.design import Buffer, Phase
-from meshloom.design.program import Loop, Op, Signal, Wait, leaves
+from meshloom.design.design import Phase
+from meshloom.design.program import Loop, Op, leaves
 from meshloom.design.tensix import Fanout, Math, Movement, NocBarrier
 from meshloom.design.tensix_groups import CACHE_TILES, DstSweep, Gather, GroupSchedule, Hide, Scatter, Unpack, cache_of
 from meshloom.ir.precision import Precision
 from meshloom.mapping.tensix.groups.lowering import first_of
 from meshloom.mapping.tensix.groups.search import GroupPlan
-from meshloom.mapping.tensix.wiring import CoreWiring, receiving, sending
-from meshloom.target.tensix import TILE
+from meshloom.mapping.tensix.wiring import CoreWiring, pop, push, receiving, reserve, sending, wait
 
 _PROCESSORS: tuple[Literal[0, 1], ...] = (0, 1)
 
@@ -46,7 +45,7 @@ def assemble(plan: GroupPlan) -> Phase:
             )
     blocks = tuple(block * (each < dimensions.tiled) for each, block in enumerate(plan.blocks))
     schedule = GroupSchedule(*terms.variables, dimensions.variables, blocks, plan.banked)
-    return replace(wiring.builder.finish(schedule), router="noc-fixed")
+    return wiring.finish(schedule)
 
 
 def _noc(plan: GroupPlan, unit: int, processor: int) -> Literal[0, 1]:
@@ -54,18 +53,17 @@ def _noc(plan: GroupPlan, unit: int, processor: int) -> Literal[0, 1]:
 
 
 def _add_buffers(wiring: CoreWiring, plan: GroupPlan) -> None:
-    everywhere, transfers = tuple(range(len(wiring.cores))), plan.priced.transfers
+    transfers = plan.priced.transfers
     for name, buffer in plan.priced.lowering.writer.buffers.items():
-        (rows, columns), depth = plan.shapes[name], plan.in_place.get(name, buffer.depth)
-        wiring.builder.buffers[name] = Buffer(name, buffer.precision, (rows * TILE, columns * TILE), depth, everywhere)
+        wiring.circular_buffer(name, buffer.precision, plan.shapes[name], plan.in_place.get(name, buffer.depth))
         for unit, (reader, compute, writer) in enumerate(wiring.engines):
             ends = compute, compute
             if name in transfers:
                 mover = reader if plan.feeds[name].engine else writer
                 ends = (mover, compute) if isinstance(transfers[name], Gather) else (compute, mover)
-            wiring.circular_buffer(unit, name, *ends, depth)
+            wiring.channel(unit, name, *ends)
     for name in sorted({cache_of(plan.feeds[name].engine) for name, op in transfers.items() if op.cached}):
-        wiring.builder.buffers[name] = Buffer(name, Precision.Bf16, (TILE, CACHE_TILES * TILE), 1, everywhere)
+        wiring.circular_buffer(name, Precision.Bf16, (1, CACHE_TILES), 1)
 
 
 def _add_multicasts(wiring: CoreWiring, plan: GroupPlan) -> tuple[dict[tuple[int, int], Fanout], set[tuple[int, int]]]:
@@ -93,15 +91,15 @@ def _movement(plan: GroupPlan, processor: int, receives: bool) -> tuple[tuple[Op
             return []
         own, handshake = buffers.index(op.buffer), buffers.index(op.buffer) + len(buffers)
         if isinstance(op, Scatter):
-            return [Wait(own, "token"), op, NocBarrier("flush"), Signal(own, "credit")]
+            return [wait(own), op, NocBarrier("flush"), pop(own)]
         if op.buffer in plan.priced.pricing.batched and plan.feeds[op.buffer].sharers == 1:
-            unlanded.append(Signal(own, "token"))
-            return [Wait(own, "credit"), op]
+            unlanded.append(push(own))
+            return [reserve(own), op]
         filling: list[Op] = [op, NocBarrier("read")]
         if plan.feeds[op.buffer].sharers > 1:
             filling = receiving(handshake) if receives else [*filling, *sending(op.buffer, handshake)]
         landed, unlanded[:] = [*unlanded], []
-        return [Wait(own, "credit"), *filling, *landed, Signal(own, "token")]
+        return [reserve(own), *filling, *landed, push(own)]
 
     sends = not processor or any(feed.engine and feed.sharers > 1 for feed in plan.feeds.values())
     # A result that is packed in place has a slot for every block, so the engine need not stop for it on the way.

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from meshloom.cost.tensix.cache import lines_touched
 from meshloom.cost.tensix.groups import leading
-from meshloom.design.tensix_groups import UNPACKED_EXACT, Gather
+from meshloom.design.tensix_groups import BF16_EXACT, UNPACKED_EXACT, Gather
 from meshloom.ir.layout import Layout
 from meshloom.mapping.tensix.groups.terms import TileTerm, TileTerms, moving, refusal
 from meshloom.mapping.tensix.groups.windows import (
@@ -60,7 +60,7 @@ class Dimensions(NamedTuple):
         if (fold.op, body.op, len(along)) != ("fadd", "fmul", 1) or body.over or fold.bound is not None:
             return ()
         a, b = (set(self.tiled_of(arg.variables)) for arg in body.args)
-        exact = all((arg.bound or 0) <= 256 for arg in body.args)
+        exact = all((arg.bound or 0) <= BF16_EXACT for arg in body.args)
         return body.args if exact and a & b == set(along) and a != b and max(len(a), len(b)) <= 2 else ()
 
     def access(self, layout: Layout, term: TileTerm | None = None) -> AlignedWindow:
@@ -88,7 +88,7 @@ def accesses(terms: TileTerms) -> list[tuple[Layout, TileTerm | None]]:
 def chosen(terms: TileTerms, pagings: Mapping[str, Paging | None], fixed: bool) -> Dimensions:
     """The choice that looks cheapest. Unless the `pagings` are `fixed`, a tensor can be made flat to suit it."""
     moves, costs = accesses(terms), dict[object, float]()
-    factors = {arg for term in terms.every if term.over and term.args[0].op == "fmul" for arg in term.args[0].args}
+    factors = {arg for fold in terms.folds if fold.args[0].op == "fmul" for arg in fold.args[0].args}
     written, tilized = frozenset[int]().union(*(moving(layout) for layout, _ in terms.outputs)), set[object]()
 
     def moving_cost(dimensions: Dimensions, layout: Layout, term: TileTerm | None) -> float:
@@ -120,7 +120,7 @@ def _repeats(dimensions: Dimensions, variables: frozenset[int], written: frozens
 def workable(terms: TileTerms) -> Iterator[tuple[Dimensions, float]]:
     """Each choice that the compute engine can follow, with a guess at its cycles."""
     sizes, kinds = terms.variables.sizes, _kinds(terms)
-    folds = [term for term in terms.every if term.over]
+    folds = terms.folds
     planes = {term.variables for term in terms.every if term.over or not term.args}
     planes |= {moving(layout) for layout, _ in terms.outputs}
     layouts = (term.layout for term in terms.every if term.layout and term.layout.tensor)
@@ -160,7 +160,7 @@ def _foldable(fold: TileTerm, dimensions: Dimensions) -> bool:
 def _kinds(terms: TileTerms) -> list[list[int]]:
     """Variables that can share a dimension, since each fold, product and result has all or none of them. They are in
     the order of the first tensor that has them all."""
-    folds = [term for term in terms.every if term.over]
+    folds = terms.folds
     sets = [moving(layout) for layout, _ in terms.outputs] + [fold.over for fold in folds]
     sets += [arg.variables for fold in folds if fold.args[0].op == "fmul" for arg in fold.args[0].args]
     kinds = defaultdict(list)

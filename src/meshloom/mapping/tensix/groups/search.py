@@ -29,7 +29,7 @@ from meshloom.design.tensix_groups import (
 )
 from meshloom.errors import Refused, exhausted
 from meshloom.ir.precision import Precision
-from meshloom.ir.rounding import ceil_div, even_cut
+from meshloom.ir.rounding import ceil_div
 from meshloom.ir.workload import Fidelity, Options
 from meshloom.mapping.tensix.groups.in_place import slots_in_shard
 from meshloom.mapping.tensix.groups.lowering import GroupLowering, divisible, first_of
@@ -39,6 +39,7 @@ from meshloom.mapping.tensix.groups.sharing import CoreSharing, bank_shard, shar
 from meshloom.mapping.tensix.groups.terms import TileTerm
 from meshloom.mapping.tensix.groups.windows import TransferPlan, plane_of
 from meshloom.mapping.tensix.request import in_tiles
+from meshloom.mapping.tensix.storage import even_sides
 from meshloom.target.tensix import PASSES, TILE, full_fidelity, tile_bytes
 
 TRIED_SHARINGS, TRIED_STREAMS, FINALISTS, THOROUGH = 16, 8, 5, 3
@@ -125,7 +126,7 @@ class _GroupSpace:
         self.registers, self.options, self.l1_bytes = registers, options, l1_bytes
         self.terms, self.dimensions, self.target = registers.terms, registers.dimensions, registers.terms.target
         self.extents = [self.dimensions.extent(each) for each in range(len(self.dimensions.sizes))]
-        self.folded = self.dimensions.of(frozenset[int]().union(*(term.over for term in self.terms.every)))
+        self.folded = self.dimensions.of(self.terms.folded)
         self._transfers: dict[object, TransferPlan] = {}
         self.priced, self.plan, self._swaps = cache(self._priced), cache(self._plan), cache(self._swapped)
         self._site_steps = cache(lambda sharing: None if sharing.beside else sharing.site_steps(self.target))
@@ -158,7 +159,7 @@ class _GroupSpace:
         """A folded dimension's block divides it, so that only its last tile has padding."""
         if dimension >= self.dimensions.tiled or dimension in self.pinned:
             return [self.pinned.get(dimension, 1)]
-        return _sides(ceil_div(self.extents[dimension], sharing.splits[dimension]), dimension in self.folded)
+        return _block_sides(ceil_div(self.extents[dimension], sharing.splits[dimension]), dimension in self.folded)
 
     def guesses(self, sharing: CoreSharing) -> list[GroupPlan]:
         """A product may also keep all of one operand, and stream the rows or the columns of the other past it."""
@@ -175,7 +176,7 @@ class _GroupSpace:
 
     def guess(self, sharing: CoreSharing) -> Blocks:
         """A dimension that several folds or results go along is best held whole."""
-        folds = [term for term in self.terms.every if term.over and not self.dimensions.factors(term)]
+        folds = [term for term in self.terms.folds if not self.dimensions.factors(term)]
         whole = {dimension for fold in folds for dimension in self.dimensions.tiled_of(fold.over)}
         if any(self.registers.softmax(fold) for fold in folds):
             whole = set()
@@ -272,7 +273,7 @@ class _GroupSpace:
     def _tiled_operands(self) -> Iterator[tuple[TileTerm, tuple[int, frozenset[int]]]]:
         """Those that one product reads in tiles with no padding along its sum; that dimension; and all of their own."""
         dimensions = self.dimensions
-        for fold in (term for term in self.terms.every if term.over):
+        for fold in self.terms.folds:
             for term in dimensions.factors(fold):
                 (along,), tensor = (
                     dimensions.tiled_of(fold.over),
@@ -386,7 +387,7 @@ class _GroupSpace:
         tiled = [each for each in divisible(self.registers) if each < self.dimensions.tiled]
         for dimension, side in zip(tiled, (options.tile[0], options.tile[-1]) if options.tile else (), strict=False):
             pinned[dimension] = in_tiles(side, sizes[dimension], "tile")
-        for term in self.terms.every if options.tile_k else ():
+        for term in self.terms.folds if options.tile_k else ():
             for dimension in self.dimensions.tiled_of(term.over)[:1]:
                 pinned[dimension] = in_tiles(options.tile_k or 0, sizes[dimension], "tile-k")
                 if self.extents[dimension] % pinned[dimension]:
@@ -422,9 +423,9 @@ def _core_events(plan: GroupPlan, dst_tiles: int) -> dict[str, float]:
 
 
 @cache
-def _sides(length: int, divides: bool) -> list[int]:
+def _block_sides(length: int, divides: bool) -> list[int]:
     """Those that cut a length evenly, and the next even ones up, which a larger subblock divides."""
-    even = {even_cut(length, side) for side in (*range(1, min(length, 128) + 1), length)}
+    even = even_sides(length) | {length}
     if divides:
         return sorted(side for side in even if not length % side)
     return sorted(even | {side + side % 2 for side in even if side > 2})

@@ -9,14 +9,13 @@ from meshloom.errors import Refused
 from meshloom.ir.function import Apply, Const, Expr, Var
 from meshloom.ir.graph import Graph, Operation, TensorRead, index
 from meshloom.ir.layout import Layout
-from meshloom.ir.ops import OPS
+from meshloom.ir.ops import COMPARISONS, OPS, ORDER_DEPENDENT
 from meshloom.ir.precision import Precision
 from meshloom.ir.rounding import ceil_div
 from meshloom.mapping.tensix.groups.variables import unfusable, unified
 from meshloom.target.capability import for_operation
 from meshloom.target.tensix import Tensix
 
-TRUTHS = ("feq", "fne", "flt", "fle")
 _FOLDS = {"add": "fadd", "wadd": "fadd", "min": "fmin", "max": "fmax", "and": "fmin", "or": "fmax", "mul": "fmul"}
 _FOLDS |= {"pymin": "fmin", "pymax": "fmax"} | {op: op for op in ("fadd", "fmul", "fmin", "fmax")}
 _FORMATS = (Precision.Bf16, Precision.Bfp8, Precision.Bfp4, Precision.Fp32)
@@ -72,6 +71,9 @@ class TileTerms:
                 self._check_format(op, op.result.tensor)
                 self.outputs.append((self.variables.spelled(number, op.result), value))
         self.every = _reached(value for _, value in self.outputs)
+        self.folds = [term for term in self.every if term.over]
+        self.folded = frozenset[int]().union(*(fold.over for fold in self.folds))
+        """The variables that any fold is over."""
         self._check_aliases()
 
     def _check_aliases(self) -> None:
@@ -80,7 +82,7 @@ class TileTerms:
             reads = [term for term in self.every if term.layout and _may_meet(term.layout, layout, bool(term.indexed))]
             indexes = [term for term in self.every if term.indexed and term.indexed.window.tensor == layout.tensor]
             alike = all(term.layout == layout and not term.indexed for term in reads)
-            folded = any(term.over & moving(layout) for term in self.every)
+            folded = self.folded & moving(layout)
             if indexes or (reads and (folded or not alike or len(self.outputs) > 1)):
                 raise unfusable(f"it reads {layout.tensor} while it overwrites it")
 
@@ -115,7 +117,7 @@ class TileTerms:
         combiner, bound, count = _FOLDS[op.combiner], value.bound, prod(self.variables.sizes[each] for each in over)
         if OPS[op.combiner].gives == "float":
             bound = None
-        elif bound is not None and combiner in ("fadd", "fmul"):
+        elif bound is not None and combiner in ORDER_DEPENDENT:
             bound = bound * count if combiner == "fadd" else bound if bound <= 1 else inf
         truth = value.truth and combiner != "fadd"
         return self._exact(op, TileTerm(combiner, (value,), value.variables - over, over, bound=bound, truth=truth))
@@ -183,7 +185,7 @@ class TileTerms:
         if OPS[value.op].gives == "int":
             for part in (part for part in _reached([term], args)[:-1] if part.args):
                 part.bound = part.bound or _bound(value.op.replace("mod", "add"), [arg.bound or 0 for arg in args])
-            term.truth = term.op in TRUTHS or (
+            term.truth = term.op in COMPARISONS or (
                 term.op in ("fmin", "fmax", "fmul", "or", "xor") and all(a.truth for a in args)
             )
             term.truth |= term.op == "and" and any(arg.truth for arg in args)

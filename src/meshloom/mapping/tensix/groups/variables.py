@@ -9,9 +9,9 @@ from meshloom.ir.graph import Operation
 from meshloom.ir.layout import Digit, Layout
 from meshloom.target.tensix import TILE, tiles
 
-Place = tuple[int, int]
+IteratorOf = tuple[int, int]
 """An operation's number, and one of its iterators'."""
-Edge = tuple[list[tuple[Place, int]], ...]
+SharedWalk = tuple[list[tuple[IteratorOf, int]], ...]
 """The iterators and the strides with which two operations walk one tensor."""
 
 
@@ -48,14 +48,14 @@ def unified(operations: list[Operation], matrices: Mapping[str, tuple[int, ...]]
         if cut not in cuts[place]:
             trial = {at: each | ({cut} if at == place else set()) for at, each in cuts.items()}
             cuts |= trial if _settled(trial, edges) else {}
-    parent: dict[tuple[Place, int], tuple[Place, int]] = {}
+    parent: dict[tuple[IteratorOf, int], tuple[IteratorOf, int]] = {}
 
-    def root(piece: tuple[Place, int]) -> tuple[Place, int]:
+    def root(piece: tuple[IteratorOf, int]) -> tuple[IteratorOf, int]:
         while piece in parent:
             piece = parent[piece]
         return piece
 
-    def pairs(ends: Edge) -> list[tuple[tuple[Place, int], ...]] | None:
+    def pairs(ends: SharedWalk) -> list[tuple[tuple[IteratorOf, int], ...]] | None:
         made, read = (
             sorted((stride * low, high // low, (at, low)) for at, stride in end for low, high in _pieces(cuts[at]))
             for end in ends
@@ -63,7 +63,7 @@ def unified(operations: list[Operation], matrices: Mapping[str, tuple[int, ...]]
         alike = [each[:2] for each in made] == [each[:2] for each in read]
         return [(first, second) for (*_, first), (*_, second) in zip(made, read, strict=True)] if alike else None
 
-    def joined(ends: Edge) -> bool:
+    def joined(ends: SharedWalk) -> bool:
         """Whether the two ends match, and joining them leaves each operation's variables distinct."""
         for first, second in (found := pairs(ends)) or ():
             if root(first) != root(second):
@@ -78,7 +78,7 @@ def unified(operations: list[Operation], matrices: Mapping[str, tuple[int, ...]]
         if not joined(ends):
             parent.clear()
             parent.update(before)
-    numbers: dict[tuple[Place, int], tuple[int, int]] = {}
+    numbers: dict[tuple[IteratorOf, int], tuple[int, int]] = {}
     spelled = {
         at: tuple(numbers.setdefault(root((at, low)), (len(numbers), high // low))[0] for low, high in _pieces(each))
         for at, each in cuts.items()
@@ -87,7 +87,7 @@ def unified(operations: list[Operation], matrices: Mapping[str, tuple[int, ...]]
     return Variables(tuple(size for _, size in numbers.values()), iterators)
 
 
-def _settled(cuts: dict[Place, set[int]], edges: list[Edge]) -> bool:
+def _settled(cuts: dict[IteratorOf, set[int]], edges: list[SharedWalk]) -> bool:
     """Spreads the cuts along the edges, and says whether each iterator's still divide one another."""
     while sum(_refine(ends, cuts) for ends in edges):
         pass
@@ -95,8 +95,8 @@ def _settled(cuts: dict[Place, set[int]], edges: list[Edge]) -> bool:
 
 
 def _wishes(
-    operations: list[Operation], matrices: Mapping[str, tuple[int, ...]], cuts: dict[Place, set[int]]
-) -> Iterator[tuple[Place, int]]:
+    operations: list[Operation], matrices: Mapping[str, tuple[int, ...]], cuts: dict[IteratorOf, set[int]]
+) -> Iterator[tuple[IteratorOf, int]]:
     """A long vector is last of all folded into rows, since it would fill only one row of each tile."""
     for number, op in enumerate(operations):
         for layout in (*(read.layout for read in op.reads), op.result):
@@ -120,7 +120,7 @@ def _row_length(size: int) -> int:
     return min(fitting, key=lambda n: (tiles(n) * tiles(size // n), n % TILE, n), default=1)
 
 
-def _edges(operations: list[Operation]) -> Iterator[Edge]:
+def _edges(operations: list[Operation]) -> Iterator[SharedWalk]:
     """For each value that is made and read in the group, the iterators and strides of its two ends."""
     makers: dict[str, int] = {}
     for number, op in enumerate(operations):
@@ -134,7 +134,7 @@ def _edges(operations: list[Operation]) -> Iterator[Edge]:
             raise unfusable(f"{op.result.tensor} is written twice")
 
 
-def _shared_reads(operations: list[Operation]) -> Iterator[Edge]:
+def _shared_reads(operations: list[Operation]) -> Iterator[SharedWalk]:
     """Operations that read the same elements of a stored tensor. If they share variables, that is fetched once."""
     made, firsts = {op.result.tensor for op in operations}, dict[object, tuple[int, Layout]]()
     for number, op in enumerate(operations):
@@ -144,11 +144,11 @@ def _shared_reads(operations: list[Operation]) -> Iterator[Edge]:
                 yield _walk(*first), _walk(number, layout)
 
 
-def _walk(number: int, layout: Layout) -> list[tuple[Place, int]]:
+def _walk(number: int, layout: Layout) -> list[tuple[IteratorOf, int]]:
     return [((number, axis), digit.stride) for axis, (digit,) in enumerate(layout.axes) if digit.stride]
 
 
-def _refine(ends: Edge, cuts: dict[Place, set[int]]) -> int:
+def _refine(ends: SharedWalk, cuts: dict[IteratorOf, set[int]]) -> int:
     """Gives the number of new cuts."""
     digits = [(cuts[at], abs(stride)) for end in ends for at, stride in end]
     bounds = {stride * cut for own, stride in digits for cut in own}

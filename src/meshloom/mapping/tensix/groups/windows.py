@@ -59,7 +59,7 @@ def tiled_transfer(
     for frame in frames(access, tiled):
         for each in [paging] if paging else _pagings(access.window, frame, tensor):
             # A block format's padding would set the exponents that it shares with real elements.
-            spoiled = access.writes and tensor.precision.startswith("bfp") and each[1] % (TILE // 2)
+            spoiled = access.writes and tensor.precision.is_block and each[1] % (TILE // 2)
             padded = prod(map(tiles, each)) * TILE * TILE > MAX_PADDING * prod(each) and (
                 prod(each) < tensor.size or each[0] > TILE * TILE
             )
@@ -73,7 +73,7 @@ def flat_transfer(access: AlignedWindow, tiled: list[int], tensor: Tensor | None
     if tensor and tensor.precision.is_float and tensor.precision.bits <= 16 and frame[1] is not None:
         *outer, run = window.axes[frame[1]]
         unit = target.alignment(tensor.tier, access.writes) // 2
-        steps = [digit.stride for axis in window.axes for digit in axis if digit is not run]
+        steps = [digit.stride for digit in window.digits if digit is not run]
         steps += [window.offset, run.size if outer else 0, access.indexed.stride if access.indexed else 0]
         looks_up = access.indexed and any(digit.stride for digit in access.indexed.window.axes[frame[1]])
         if run.stride == 1 and run.border < 0 and not looks_up and not any(step % unit for step in steps):

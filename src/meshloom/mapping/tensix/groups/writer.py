@@ -8,10 +8,11 @@ from dataclasses import dataclass, field
 from math import inf
 from typing import NamedTuple
 
-from meshloom.design.program import Loop, Op, Signal, Wait
+from meshloom.design.program import Loop, Op
 from meshloom.design.tensix_groups import DstSweep, Fill, FloatImmediate, Reduce, TileStep
 from meshloom.ir.precision import Precision
 from meshloom.mapping.tensix.groups.windows import Frame
+from meshloom.mapping.tensix.wiring import pop, push, reserve, wait
 
 
 class FramedBuffer(NamedTuple):
@@ -52,16 +53,16 @@ class ProgramWriter:
         return name
 
     def reserve(self, name: str) -> Op:
-        return Wait(self._channel(name), "credit")
+        return reserve(self._channel(name))
 
     def push(self, name: str) -> Op:
-        return Signal(self._channel(name), "token")
+        return push(self._channel(name))
 
     def wait(self, name: str) -> Op:
-        return Wait(self._channel(name), "token")
+        return wait(self._channel(name))
 
     def pop(self, name: str) -> Op:
-        return Signal(self._channel(name), "credit")
+        return pop(self._channel(name))
 
     def fill(self, scope: LoopBody, op: DstSweep) -> None:
         scope.ops += [self.reserve(op.buffer), op, self.push(op.buffer)]

@@ -21,20 +21,21 @@ from meshloom.design.tensix_groups import (
 from meshloom.design.tensix_storage import pages
 from meshloom.ir.graph import Graph
 from meshloom.ir.precision import Precision
-from meshloom.target.tensix import PASSES, TILE, full_fidelity
+from meshloom.target.tensix import TILE
 from meshloom.verify.findings import Findings, Refuted, blaming, require
 from meshloom.verify.masks import ASSUMPTION
-from meshloom.verify.tensix.blocks import BlockStream, Nest, nest
+from meshloom.verify.tensix.blocks import BlockStream, CountedLoops, nest
 from meshloom.verify.tensix.cores import Subject, opening
-from meshloom.verify.tensix.groups.blocks import BlockSpace, Side, TermBlock
-from meshloom.verify.tensix.groups.execution import Engine, Traded
+from meshloom.verify.tensix.fidelity import check_fidelity
+from meshloom.verify.tensix.groups.blocks import BlockSpace, TermBlock, TileAxis
+from meshloom.verify.tensix.groups.execution import SymbolicEngine, Traded
 from meshloom.verify.tensix.groups.in_place import check_slots, check_start
 from meshloom.verify.tensix.groups.source import GroupSource
 from meshloom.verify.tensix.groups.symbols import FormTable, PointAddress
 from meshloom.verify.tensix.groups.transfers import address_of, checked_pitch, flat_address
 from meshloom.verify.tiling import RepeatedBox, Stride, miscounted
 
-Moves = tuple[tuple[Gather | Scatter, Nest], ...]
+CoreTransfers = tuple[tuple[Gather | Scatter, CountedLoops], ...]
 """A core's transfers, each with the loops around it."""
 
 
@@ -47,7 +48,7 @@ def check_group(
     """By unit, `cores` has each buffer's flow, and `programs` the compute stage's name and program."""
     group = _GroupProof(subject)
     guarded, laid = _check_guards(subject), laid_over_shards(subject.phase)
-    proved: dict[tuple[EngineProgram, Moves], Engine] = {}
+    proved: dict[tuple[EngineProgram, CoreTransfers], SymbolicEngine] = {}
     maths = {each.units[0]: op for each in subject.phase.stages if isinstance(op := each.program[0], Math)}
     written: dict[str, list[RepeatedBox]] = {name: [] for name in group.source.stored}
     for unit, flows in cores.items():
@@ -120,7 +121,7 @@ def _check_places(
         require(safe, "leaves out a block that no mask hides")
 
 
-def _moves(flows: dict[str, BlockStream], space: BlockSpace) -> tuple[Moves, dict[str, int]]:
+def _moves(flows: dict[str, BlockStream], space: BlockSpace) -> tuple[CoreTransfers, dict[str, int]]:
     """Also the arguments, each of which has one value for all the engines that feed a core or write for it."""
     moves, arguments = [], dict[str, int]()
     for buffer, (_, stream, stage) in sorted(flows.items()):
@@ -179,10 +180,10 @@ class _GroupProof:
             fits = own.shard * target.cores >= pages(own) if own.tier == "sram" else not own.shard
             require(fits and own.tier in target.tiers, f"tensor '{each.name}' has no place for all its pages")
 
-    def traded(self, moves: Moves) -> tuple[dict[str, Traded], dict[str, Traded]]:
+    def traded(self, moves: CoreTransfers) -> tuple[dict[str, Traded], dict[str, Traded]]:
         """What the compute engine is fed, and what it owes."""
         symbols, sizes, fed, owed = self.space.symbols, self.space.sizes, {}, {}
-        reads: list[tuple[PointAddress, object, Nest]] = []
+        reads: list[tuple[PointAddress, object, CountedLoops]] = []
         writes = []
         for op, loops in moves:
             tensor = self.tensors[op.window.tensor] if op.window.tensor else None
@@ -213,7 +214,7 @@ class _GroupProof:
             require(not changed or writes == [read], f"races with the writes to '{read[0].tensor}' as it reads it")
         return fed, owed
 
-    def check_in_place(self, moves: Moves, laid: dict[str, Gather | Scatter], guarded: set[str]) -> None:
+    def check_in_place(self, moves: CoreTransfers, laid: dict[str, Gather | Scatter], guarded: set[str]) -> None:
         """The host lays a buffer over a shard on all cores or on none. Nothing orders the compute engine's own reads
         and writes of a shard, so the tensor must not be both read and written."""
         alike = laid == {op.buffer: op for op, _ in moves if op.in_place}
@@ -257,7 +258,7 @@ class _GroupProof:
         if half:
             slot[half[0]] //= 2
         require([*self.space.shape(op.buffer)] == slot, f"has a slot of buffer '{op.buffer}' that is not one block")
-        frame: tuple[Side, Side] = (
+        frame: tuple[TileAxis, TileAxis] = (
             "first" if op.rows is None else op.rows,
             "first" if op.columns is None else op.columns,
         )
@@ -265,7 +266,7 @@ class _GroupProof:
             term, {each: op.origin[each] for each in moving}, frame, flat=plane * (op.grain == "runs"), half=half
         )
 
-    def follow(self, program: EngineProgram, fed: dict[str, Traded], owed: dict[str, Traded]) -> Engine:
+    def follow(self, program: EngineProgram, fed: dict[str, Traded], owed: dict[str, Traded]) -> SymbolicEngine:
         math, target, asked = program.ops[0], self.subject.target, self.subject.design.options.fidelity
         assert isinstance(math, Math)
         require(math.accumulator is Precision.Fp32, f"works in {math.accumulator}, and not in fp32")
@@ -273,7 +274,8 @@ class _GroupProof:
         for pair in (pair for sweep in sweeps for pair in factor_buffers(sweep)):
             formats = [self.space.buffers[each].precision for each in pair]
             require(max(each.bits for each in formats) <= 16, "multiplies fp32, which the matrix unit cuts short")
-            most = 3 if target.core.hifi4_fp32_fault else 4
-            enough = min(PASSES[full_fidelity(*formats)], most) <= PASSES[math.fidelity] <= most
-            require(math.fidelity == asked if asked else enough, f"multiplies at {math.fidelity}, which does not suit")
-        return Engine(self.space, program, fed, owed, target.dst_tiles(math.accumulator), self.coarsest)
+            if asked:
+                require(math.fidelity == asked, f"multiplies at {math.fidelity}, not the {asked} asked for")
+            else:
+                check_fidelity(math, formats[0], formats[1], target)
+        return SymbolicEngine(self.space, program, fed, owed, target.dst_tiles(math.accumulator), self.coarsest)

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple, cast
 from meshloom.design.access import Affine
 from meshloom.design.design import Buffer
 from meshloom.design.tensix_groups import (
+    BF16_EXACT,
     IMMEDIATES,
     UNPACKED_EXACT,
     VECTOR_OPS,
@@ -22,13 +23,14 @@ from meshloom.design.tensix_groups import (
     Unpack,
     Vector,
 )
+from meshloom.design.tensix_storage import slot_tiles
 from meshloom.ir.ops import IDENTITIES
 from meshloom.ir.precision import Precision
 from meshloom.target.tensix import TILE, tiles
 from meshloom.verify.findings import Refuted, require
 from meshloom.verify.tensix.groups.symbols import FormTable
 
-Side = int | Literal["all", "first"]
+TileAxis = int | Literal["all", "first"]
 """Along an axis of its tiles a block follows a dimension, is the same all the way, or means something only at first."""
 
 
@@ -39,7 +41,7 @@ class TermBlock(NamedTuple):
 
     term: int
     at: dict[int, Affine]
-    frame: tuple[Side, Side] = ("all", "all")
+    frame: tuple[TileAxis, TileAxis] = ("all", "all")
     padding: tuple[FloatImmediate | None, FloatImmediate | None] = (None, None)
     flat: int = 0
     half: tuple[int, int] | None = None
@@ -54,8 +56,7 @@ class BlockSpace(NamedTuple):
     buffers: dict[str, Buffer]
 
     def shape(self, buffer: str) -> tuple[int, int]:
-        rows, columns = self.buffers[buffer].shape
-        return rows // TILE, columns // TILE
+        return slot_tiles(self.buffers[buffer].shape)
 
     def count(self, dimension: int) -> int:
         """The blocks along a dimension."""
@@ -65,7 +66,7 @@ class BlockSpace(NamedTuple):
 
 def together(term: int, *operands: TermBlock) -> TermBlock:
     """The block of a term that is made element by element."""
-    frame: list[Side] = []
+    frame: list[TileAxis] = []
     for sides in zip(*(each.frame for each in operands), strict=True):
         distinct = set(sides) - {"all"}
         require(len(distinct) < 2, "combines tiles whose elements do not correspond")
@@ -73,7 +74,7 @@ def together(term: int, *operands: TermBlock) -> TermBlock:
     return _placed(term, operands, (frame[0], frame[1]))
 
 
-def _placed(term: int, operands: tuple[TermBlock, ...], frame: tuple[Side, Side]) -> TermBlock:
+def _placed(term: int, operands: tuple[TermBlock, ...], frame: tuple[TileAxis, TileAxis]) -> TermBlock:
     at: dict[int, Affine] = {}
     for dimension, place in (item for each in operands for item in each.at.items()):
         require(at.setdefault(dimension, place) == place, "combines blocks from different places")
@@ -111,7 +112,9 @@ class Dst:
                 return together(symbols.apply("fsub", whole.term, taken.term), whole, taken)
             case Unpack(register, _, mode, True):
                 own, block = self.register(register), self._unpack(step)
-                require(mode == "copy" and symbols.bounds.get(own.term, 0) <= 256, "adds what the matrix unit cannot")
+                require(
+                    mode == "copy" and symbols.bounds.get(own.term, 0) <= BF16_EXACT, "adds what the matrix unit cannot"
+                )
                 require(symbols.forms[own.term][0] not in ("part", "carried"), "cuts a partial sum to TF32")
                 return together(symbols.apply("fadd", own.term, block.term), own, block)
             case Unpack():
@@ -142,7 +145,7 @@ class Dst:
                 block = self._masked(block, mask) if mask else block
                 require(self.shape == ((shape[0], 1) if axis else (1, shape[1])), f"runs outside buffer '{buffer}'")
                 self.registers[register + 1] = None
-                frame: tuple[Side, Side] = (block.frame[0], "first") if axis else ("first", block.frame[1])
+                frame: tuple[TileAxis, TileAxis] = (block.frame[0], "first") if axis else ("first", block.frame[1])
                 return self._folded(op, block._replace(frame=frame), self._along(block, axis, IDENTITIES[op]))
 
     def _unpack(self, step: Unpack) -> TermBlock:
@@ -192,7 +195,7 @@ class Dst:
         block, precision = self.front(buffer), self.space.buffers[buffer].precision
         require(not block.flat, f"takes buffer '{buffer}' for tiles while it is in row-major order")
         require(block.half == half, f"takes buffer '{buffer}' for another part of its block than it holds")
-        exact = {Precision.Fp32: UNPACKED_EXACT, Precision.Bf16: 256}.get(precision, 1)
+        exact = {Precision.Fp32: UNPACKED_EXACT, Precision.Bf16: BF16_EXACT}.get(precision, 1)
         one_byte = self.symbols.forms[block.term][0] == "read" and exact > 1
         require(one_byte or self.symbols.bounds.get(block.term, 0) <= exact, f"rounds an integer in buffer '{buffer}'")
         return block._replace(half=None)
@@ -219,7 +222,7 @@ class Dst:
             require(fits, "hides elements by a place that its tiles do not follow")
         at = {dimension: step.origin[dimension] for dimension, _ in steps}
         down, across = (side if side is not None and side in at else "all" for side in tiled)
-        places = _placed(condition, (TermBlock(condition, at),), cast(tuple[Side, Side], (down, across)))
+        places = _placed(condition, (TermBlock(condition, at),), cast(tuple[TileAxis, TileAxis], (down, across)))
         return together(symbols.apply("fselect", condition, block.term, symbols.literal(step.value)), block, places)
 
     def _along(self, block: TermBlock, axis: int, identity: float) -> int:

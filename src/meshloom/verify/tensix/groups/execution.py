@@ -10,21 +10,21 @@ from meshloom.design.tensix_groups import DstSweep, Fill, FloatImmediate, Vector
 from meshloom.ir.precision import Precision
 from meshloom.target.tensix import TILE
 from meshloom.verify.findings import Refuted, Undecided, require
-from meshloom.verify.tensix.blocks import Nest
+from meshloom.verify.tensix.blocks import CountedLoops
 from meshloom.verify.tensix.groups.blocks import BlockSpace, Dst, TermBlock, together
 from meshloom.verify.tensix.groups.induction import after
 
-MAX_STEPS = 100_000
+MAX_GROUP_STEPS = 100_000
 
 
 class Traded(NamedTuple):
     """The block that a buffer's slot is fed, or must be given, in each iteration of `loops`."""
 
     block: TermBlock
-    loops: Nest
+    loops: CountedLoops
 
 
-class Engine:
+class SymbolicEngine:
     """A buffer's slot is `reserved` until it is pushed, and then `pushed` until it is popped. Only one that is
     `waited` for may be read. `coarsest` is the narrowest format that the source has."""
 
@@ -49,10 +49,10 @@ class Engine:
         require(not self._occupied(), "ends with pushes and pops that do not balance")
         require(self.delivered == owed.keys(), "does not make every result")
 
-    def _run(self, program: tuple[Op, ...], loops: Nest) -> None:
+    def _run(self, program: tuple[Op, ...], loops: CountedLoops) -> None:
         for op in program:
             self.steps += 1
-            if self.steps > MAX_STEPS:
+            if self.steps > MAX_GROUP_STEPS:
                 raise Undecided("a compute engine's program takes too many steps to follow")
             match op:
                 case Loop():
@@ -66,7 +66,7 @@ class Engine:
                 case _:
                     raise Refuted(f"has a {type(op).__name__}, which a group's compute engine does not run")
 
-    def _loop(self, loop: Loop, loops: Nest) -> None:
+    def _loop(self, loop: Loop, loops: CountedLoops) -> None:
         """What a loop carries is followed twice: first to learn which way round it lies, and then as it does."""
         made = {op.buffer for op in leaves(loop.body) if isinstance(op, DstSweep)}
         require(not loop.guards or made.isdisjoint(self.owed), "may leave out a block of its results")
@@ -117,7 +117,7 @@ class Engine:
         else:
             self.pushed[name] = [block]
 
-    def _take(self, buffer: str, side: str, loops: Nest) -> None:
+    def _take(self, buffer: str, side: str, loops: CountedLoops) -> None:
         """The chip's waits only look, so an engine must have passed on what it waited for before it waits again."""
         if side == "credit":
             require(buffer not in self.reserved, f"reserves buffer '{buffer}' again before it has pushed it")
@@ -130,7 +130,7 @@ class Engine:
         require(self.pushed[buffer], f"waits for a slot of buffer '{buffer}' that it has not pushed")
         self.waited.add(buffer)
 
-    def _give(self, buffer: str, side: str, loops: Nest) -> None:
+    def _give(self, buffer: str, side: str, loops: CountedLoops) -> None:
         if side == "credit":
             require(buffer in self.waited, f"pops more of buffer '{buffer}' than it has waited for")
             self.waited.remove(buffer)
@@ -142,7 +142,7 @@ class Engine:
         else:
             self.pushed[buffer].append(block)
 
-    def _deliver(self, buffer: str, block: TermBlock, loops: Nest) -> None:
+    def _deliver(self, buffer: str, block: TermBlock, loops: CountedLoops) -> None:
         wanted = self.owed[buffer].block
         require(loops == self.owed[buffer].loops, f"does not fill buffer '{buffer}' at the pace that it is written")
         require(block.term == wanted.term, f"gives buffer '{buffer}' other values than the source stores")
@@ -178,8 +178,10 @@ class Engine:
         require(op.flatten or not op.plane, "packs tiles in planes")
         if op.flatten:
             require(bits == 16, "flattens into a format that it cannot")
-            block = TermBlock(block.term, block.at, block.frame, flat=op.plane or self.space.shape(op.buffer)[1] * TILE)
-            require(not block.flat % TILE, "flattens into planes that are no whole tiles")
+            width = self.space.shape(op.buffer)[1] * TILE
+            block = TermBlock(block.term, block.at, block.frame, flat=op.plane or width)
+            even = block.flat > 0 and not block.flat % TILE and not width % block.flat
+            require(even, "flattens into planes that are no whole tiles, or that do not divide its block")
         self._pack(op.buffer, block)
 
     def _pack(self, buffer: str, block: TermBlock) -> None:
@@ -188,7 +190,7 @@ class Engine:
         require(precision.is_float and precision not in (Precision.Fp16, Precision.Fp8), f"packs {precision}")
         fine = precision.bits >= self.coarsest or block.term == self.space.symbols.zero
         require(fine, f"keeps a value in {precision}, which is coarser than any tensor")
-        if precision.startswith("bfp"):
+        if precision.is_block:
             whole = side == "all" or (isinstance(side, int) and not self.space.sizes[side] % 16)
             require(
                 whole or block.padding[1] == FloatImmediate(), f"lets padding set the exponents of buffer '{buffer}'"

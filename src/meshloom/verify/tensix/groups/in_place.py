@@ -4,16 +4,16 @@ from math import prod
 
 from meshloom.design.design import Buffer
 from meshloom.design.tensix_groups import Gather, Scatter
-from meshloom.design.tensix_storage import PAGE_ELEMENTS, pages
+from meshloom.design.tensix_storage import PAGE_ELEMENTS, pages, slot_tiles
 from meshloom.ir.tensor import Tensor
 from meshloom.target.tensix import TILE
 from meshloom.verify.findings import require
-from meshloom.verify.tensix.blocks import Nest
+from meshloom.verify.tensix.blocks import CountedLoops
 
 
-def check_slots(op: Gather | Scatter, loops: Nest, tensor: Tensor | None, buffer: Buffer) -> None:
+def check_slots(op: Gather | Scatter, loops: CountedLoops, tensor: Tensor | None, buffer: Buffer) -> None:
     """The slots are apart and within the shard, and each iteration's block lies as far in as its slot does."""
-    name, window, (rows, columns) = op.window.tensor, op.window, (side // TILE for side in buffer.shape)
+    name, window, (rows, columns) = op.window.tensor, op.window, slot_tiles(buffer.shape)
     require(tensor and tensor.shard, f"lays buffer '{op.buffer}' over '{name}', which has no shards")
     assert tensor
     moving = [axis for axis in window.axes if any(digit.stride for digit in axis)]

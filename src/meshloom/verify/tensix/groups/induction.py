@@ -20,9 +20,9 @@ from meshloom.target.tensix import TILE
 from meshloom.verify.findings import Refuted, require
 from meshloom.verify.tensix.groups.blocks import BlockSpace, TermBlock, together
 
-LOWEST = -3.39e38
+BELOW_BF16 = -3.39e38
 """No finite bf16 number is lower, so a maximum may start from here."""
-HIDDEN = -1e30
+HIDDEN_SCORE = -1e30
 
 
 def after(
@@ -79,7 +79,7 @@ def _hiding(space: BlockSpace, op: str, body: int) -> frozenset[Affine]:
             kind == "fselect"
             and forms[args[2]][0] == "literal"
             and not (fill := forms[args[2]][1]).scalar
-            and fill.value <= HIDDEN
+            and fill.value <= HIDDEN_SCORE
         ):
             return space.symbols.tests.get(args[0], frozenset())
     return frozenset()
@@ -103,7 +103,7 @@ def _started(space: BlockSpace, op: str, start: int, total: int) -> int:
     kind, first, _ = space.symbols.forms[start]
     if kind == "literal" and first == FloatImmediate.of(IDENTITIES[op]):
         return total
-    lowest = kind == "literal" and op == "fmax" and first.value <= LOWEST
+    lowest = kind == "literal" and op == "fmax" and first.value <= BELOW_BF16
     return total if lowest and not space.symbols.has(op, start, total) else space.symbols.apply(op, start, total)
 
 

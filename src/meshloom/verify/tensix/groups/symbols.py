@@ -6,13 +6,12 @@ from typing import Any, NamedTuple
 
 from meshloom.design.access import Affine
 from meshloom.design.tensix_groups import FloatImmediate
-from meshloom.ir.layout import Border
-from meshloom.verify.strides import extremes
+from meshloom.ir.layout import Border, Digit
+from meshloom.ir.ops import OPS
+from meshloom.verify.strides import extremes, merged_digits
 
-Walk = tuple[tuple[int, int, int, int], ...]
-"""The digits along a dimension, as few as can be: each one's size, stride, border and step. None if nothing moves."""
-
-_COMMUTING = ("fmul", "fmin", "fmax", "feq", "fne")
+DimensionWalk = tuple[tuple[int, int, int, int], ...]
+"""The digits along a dimension, as few as can be: each one's size, stride, border and step. Empty if nothing moves."""
 
 
 class PointAddress(NamedTuple):
@@ -20,7 +19,7 @@ class PointAddress(NamedTuple):
 
     tensor: str
     offset: int
-    walks: tuple[Walk, ...]
+    walks: tuple[DimensionWalk, ...]
     borders: tuple[Border, ...]
 
     @property
@@ -33,15 +32,10 @@ class PointAddress(NamedTuple):
         return self.tensor != other.tensor or min(spans)[1] < max(spans)[0]
 
 
-def walk_of(digits: Iterable[tuple[int, int, int, int]]) -> Walk:
-    found: list[tuple[int, int, int, int]] = []
-    for size, stride, border, step in digits:
-        border, step = (border, step) if border >= 0 and step else (-1, 0)
-        if found and found[-1][1:] == (stride * size, border, step * size):
-            size *= found.pop()[0]
-        if size != 1:
-            found.append((size, stride, border, step))
-    return tuple(found) if any(stride or step for _, stride, _, step in found) else ()
+def walk_of(digits: Iterable[tuple[int, int, int, int]]) -> DimensionWalk:
+    plain = (Digit(*each) if each[2] >= 0 and each[3] else Digit(*each[:2]) for each in digits)
+    found = tuple((each.size, each.stride, each.border, each.step) for each in merged_digits(plain))
+    return found if any(stride or step for _, stride, _, step in found) else ()
 
 
 class FormTable:
@@ -72,7 +66,7 @@ class FormTable:
     def apply(self, op: str, *args: int) -> int:
         if op == "fadd":
             return self.total(sum(map(self.summands, args), Counter()))
-        return args[0] if op == "round_tf32" else self.form(op, None, tuple(sorted(args)) if op in _COMMUTING else args)
+        return args[0] if op == "round_tf32" else self.form(op, None, tuple(sorted(args)) if OPS[op].commutes else args)
 
     def has(self, op: str, *args: int) -> bool:
         """Whether an operation that commutes has been applied to these."""

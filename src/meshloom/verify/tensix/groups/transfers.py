@@ -27,7 +27,7 @@ def address_of(
     reads, name = isinstance(op, Gather), op.window.tensor
     require(not tensor or tensor.size < MAX_ELEMENTS, f"addresses '{name}' past 32 bits")
     require(reads or not op.window.borders, f"writes '{name}' through borders")
-    known = all(digit.border < len(op.window.borders) for axis in op.window.axes for digit in axis)
+    known = all(digit.border < len(op.window.borders) for digit in op.window.digits)
     require(known, f"walks '{name}' along a border that it lacks")
     floats = tensor is not None and tensor.precision.is_float
     require(not isinstance(op, Gather) or (op.byte is None) == floats, f"takes '{name}' for another kind of number")
