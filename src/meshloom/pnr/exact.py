@@ -7,37 +7,17 @@ must go on until it meets that leaf. The window widens until it is solved, too l
 
 from collections import defaultdict
 from collections.abc import Sequence
-from itertools import combinations
 
 import numpy as np
-from pysat.card import CardEnc
 from pysat.solvers import Cadical195
 
 from meshloom.pnr.fabric import Fabric
 from meshloom.pnr.routing import Demand, Routing, Tree, occupied
-from meshloom.pnr.sat import interruptible
+from meshloom.pnr.sat import Cnf, interruptible
 from meshloom.target.graph import ResourceGraph
 
 CONFLICTS = 2_000
 MAX_STEP_VARIABLES = 10_000
-
-
-class _RoutingFormula:
-    def __init__(self) -> None:
-        self.top = 0
-        self.clauses: list[list[int]] = []
-
-    def variable(self) -> int:
-        self.top += 1
-        return self.top
-
-    def at_most(self, bound: int, literals: list[int]) -> None:
-        if len(literals) <= max(bound + 2, 6):
-            self.clauses += [[-literal for literal in group] for group in combinations(literals, bound + 1)]
-        else:
-            encoded = CardEnc.atmost(literals, bound, top_id=self.top)
-            self.top = max(self.top, encoded.nv)
-            self.clauses += encoded.clauses
 
 
 @interruptible
@@ -75,7 +55,7 @@ def _solve(
     conflicts: int,
 ) -> tuple[list[Tree] | None, int]:
     """The trees, if it finds them, and the conflicts that it spent. Outside the window no load can rise."""
-    formula, room = _RoutingFormula(), capacity - routing.load
+    formula, room = Cnf(), capacity - routing.load
     takers: dict[int, list[int]] = defaultdict(list)
     variables, phases = {}, []
     for net in freed:
@@ -105,7 +85,7 @@ def _solve(
 
 
 def _encode_net(
-    formula: _RoutingFormula, graph: ResourceGraph, sites: list[int], old: Tree, open_links: list[int]
+    formula: Cnf, graph: ResourceGraph, sites: list[int], old: Tree, open_links: list[int]
 ) -> tuple[dict[int, int], dict[int, int]]:
     """The variables of the net's entry, by switch, and of its links, by number."""
     entries = {switch: formula.variable() for switch in graph.sites[sites[0]].switches}

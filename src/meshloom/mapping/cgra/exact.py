@@ -1,13 +1,12 @@
 """The exact search: placement and routing at one II as SAT, under a budget of conflicts."""
 
 from collections import defaultdict
-from itertools import combinations, count
 from typing import Literal
 
 import numpy as np
 
 from meshloom.mapping.cgra.problem import NO_PATH, Corner, Hop, ModuloMapping, ModuloProblem
-from meshloom.pnr.sat import interruptible
+from meshloom.pnr.sat import Cnf, interruptible
 
 MAX_STATES = 20_000
 """The most (value, element, cycle) triples that are worth encoding."""
@@ -70,51 +69,39 @@ def solve(problem: ModuloProblem, corner: Corner, ii: int, windows: list[range])
     return "unknown" if satisfied is None else "impossible", steps
 
 
-class _ModuloFormula:
+class _ModuloFormula(Cnf):
     """`starts[task][element, time]`: the task issues there. `holds[task, element, time]`: its result can be read
     there, which takes one of the `ways` in."""
 
     def __init__(
         self, problem: ModuloProblem, corner: Corner, ii: int, windows: list[range], lives: list[range]
     ) -> None:
+        super().__init__()
         self.problem, self.corner, self.ii = problem, corner, ii
-        self.clauses: list[list[int]] = []
-        self.fresh = count(1)
         able_elements = corner.able_elements(problem)
         self.starts = [
-            {(site, time): next(self.fresh) for site in sorted(able_elements[task.units]) for time in window}
+            {(site, time): self.variable() for site in sorted(able_elements[task.units]) for time in window}
             for task, window in zip(problem.tasks, windows, strict=True)
         ]
         sites = range(len(corner.sites))
         self.holds = {
-            (task, site, time): next(self.fresh) for task, life in enumerate(lives) for site in sites for time in life
+            (task, site, time): self.variable() for task, life in enumerate(lives) for site in sites for time in life
         }
         self.ways: dict[tuple[int, int, int], list[tuple[int, int]]] = defaultdict(list)
         self._place()
         self._route()
         self._depend(windows)
 
-    def _at_most(self, literals: list[int], bound: int) -> None:
-        from pysat.card import CardEnc, EncType
-
-        if bound == 1 and len(literals) <= 5:
-            self.clauses += [[-a, -b] for a, b in combinations(literals, 2)]
-        elif len(literals) > bound:
-            top = next(self.fresh)
-            encoded = CardEnc.atmost(literals, bound, top_id=top, encoding=EncType.seqcounter)
-            self.clauses += encoded.clauses
-            self.fresh = count(max(top, encoded.nv) + 1)
-
     def _place(self) -> None:
         slots = defaultdict(list)
         for task, starts in zip(self.problem.tasks, self.starts, strict=True):
             self.clauses.append(list(starts.values()))
-            self._at_most(list(starts.values()), 1)
+            self.at_most(1, list(starts.values()))
             for (site, time), start in starts.items():
                 for cycle in range(task.interval):
                     slots[site, (time + cycle) % self.ii].append(start)
         for literals in slots.values():
-            self._at_most(literals, 1)
+            self.at_most(1, literals)
 
     def _route(self) -> None:
         origins = [[site] for site in range(len(self.corner.sites))]
@@ -126,17 +113,17 @@ class _ModuloFormula:
             for origin in origins[site]:
                 sources = self.starts[task].get((origin, issued)), self.holds.get((task, origin, time - 1))
                 if any(sources):
-                    way = next(self.fresh)
+                    way = self.variable()
                     self.clauses.append([-way, *filter(None, sources)])
                     self.ways[task, site, time].append((way, origin))
                     users[origin, site, time % self.ii].append(way)
             self.clauses.append([-held, *(way for way, _ in self.ways[task, site, time])])
         for (origin, site, _), literals in users.items():
-            self._at_most(literals, self.corner.target.registers if origin == site else 1)
+            self.at_most(self.corner.target.registers if origin == site else 1, literals)
 
     def _depend(self, windows: list[range]) -> None:
         """Times alone settle an edge with no route, and let the solver see a late one without trying its routes."""
-        at = [{time: next(self.fresh) for time in window} for window in windows]
+        at = [{time: self.variable() for time in window} for window in windows]
         for task, starts in enumerate(self.starts):
             self.clauses += [[-start, at[task][time]] for (_, time), start in starts.items()]
         for producer, consumer, distance, delay, routed in self.problem.edges:
