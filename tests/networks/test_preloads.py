@@ -13,6 +13,8 @@ from meshloom.errors import CheckFailed
 from meshloom.pipeline.graphs import preloading
 from meshloom.sim.run import run
 from meshloom.verify import certify
+from meshloom.verify.findings import Findings, Refuted
+from meshloom.verify.preloads import check
 
 CHIP = {"timing.reconfigure_cycles": 20}
 
@@ -96,3 +98,16 @@ def test_a_host_may_not_take_the_room_that_the_rows_need(early):
                 assert f"site {site} holds" in " ".join(certify(greedy, proofs).failures)
                 return
     pytest.fail("no preload shares a unit with a feed buffer")
+
+
+def test_room_is_not_proved_beside_a_home_that_moves_or_a_call_with_calls(early):
+    design = early.design.rewritten
+    last = "parts", design.order[-1]
+    (phase,) = get(design, last).phases
+    (unit,) = next(buffer.units for buffer in phase.buffers if buffer.name == "A")
+    for path, value, complaint in (
+        ((*last, "phases", 0, "units", unit, "site"), destination(design, design.preloads[0]).site, "two homes"),
+        ((*last, "parts"), design.parts[:1], "calls of its own"),
+    ):
+        with pytest.raises(Refuted, match=complaint):
+            check(put(design, path, value), Findings())

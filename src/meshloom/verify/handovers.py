@@ -84,7 +84,7 @@ def _check_sites(design: Design) -> None:
                 held = holders.setdefault(site, (name, share) if loaded else None)
                 require(held == (name, share), f"'{call.name}' reads '{name}' from site {site}, which does not hold it")
             intact.update(sites if operand not in call.writes else ())
-        for site, size in part.options.occupied:  # the part is proved to leave so much room
+        for site, size in () if part.parts else part.options.occupied:  # its own phases are proved to leave that room
             if (held := holders.get(site)) and size * len(homes[held[0]]) >= tensors[held[0]].bytes:
                 intact.add(site)
         holders |= {unit.site: None for phase in part.running_phases for unit in phase.units if unit.site not in intact}

@@ -82,7 +82,12 @@ def _check_room(design: Design, target: Rdu) -> None:
     """Beside each call's buffers, and the homes of all the tensors that are live."""
     graph, calls, tensors = design.workload, design.calls, design.tensors_by_name
     assert isinstance(graph, Graph)
-    homes = {name: sites for call, part in calls for own, name in call.bindings.items() if (sites := home(part, own))}
+    homes: dict[str, tuple[int, ...]] = {}
+    for call, part in calls:
+        require(not part.parts, f"'{call.name}' has calls of its own, whose room is not followed")
+        for own, name in call.bindings.items():
+            if sites := home(part, own):
+                require(homes.setdefault(name, sites) == sites, f"'{name}' has two homes, whose room is not followed")
     spans, changes = graph.spans_of_use(), defaultdict[int, list[tuple[int, float]]](list)
     for name, sites in homes.items():
         tensor = tensors[name]
