@@ -146,7 +146,7 @@ def test_a_pipeline_s_fullest_stage_has_the_layers_without_a_window(tmp_path):
 
 def test_a_pipeline_has_fewer_groups_than_stages_if_they_would_wait_for_the_head(tmp_path):
     few, many = (asked(tmp_path, LLAMA_8B, chips=4, pipeline=4, batch=each) for each in (12, 1200))
-    assert (few.group_size(), many.group_size()) == (4, 300)
+    assert (few.microbatch_size(), many.microbatch_size()) == (4, 300)
 
 
 def test_a_context_is_noted_as_too_long_only_if_a_position_past_the_last_is_read(tmp_path):

@@ -85,15 +85,15 @@ class ModelRequest:
         """Tokens are taken to spread over as many as they can. A layer without experts has one network."""
         return max(1, min(self.model.experts, rows * self.model.chosen))
 
-    def waiting(self, groups: int, layers: float, head: float) -> float:
-        """How long a step waits for the pipeline's slowest stage, if each group takes so long in the layers and in the
-        head."""
+    def waiting(self, microbatches: int, layers: float, head: float) -> float:
+        """How long a step waits for the pipeline's slowest stage, if each microbatch takes so long in the layers and
+        in the head."""
         times = [layers * len(stage) / self.model.layers for stage in stages(self.model.layers, self.pipeline)]
-        return max(0, groups * max(*times, times[-1] + head) - layers - head)
+        return max(0, microbatches * max(*times, times[-1] + head) - layers - head)
 
-    def group_size(self) -> int:
-        """The users that go through a pipeline together. Smaller groups keep more stages busy, but each group reads
-        the weights anew. The size is the best by the chip's peak rates."""
+    def microbatch_size(self) -> int:
+        """The users that go through a pipeline together. Smaller microbatches keep more stages busy, but each
+        reads the weights anew. The size is the best by the chip's peak rates."""
         model, target = self.model, self.target
         gmacs = target.peak_macs(self.formats.activations) * target.sustained_ghz
         head_bytes = model.vocabulary * model.hidden * self.formats.weights.bytes
@@ -106,7 +106,7 @@ class ModelRequest:
             head = head_bytes * (1 + users * multiplying)
             return layers + head + self.waiting(ceil_div(self.batch, users), layers, head)
 
-        return min((ceil_div(self.batch, groups) for groups in range(self.pipeline, 0, -1)), key=step)
+        return min((ceil_div(self.batch, count) for count in range(self.pipeline, 0, -1)), key=step)
 
     def fits(self) -> bool:
         return not self._room or self._chip_bytes() <= self._room

@@ -41,7 +41,7 @@ class ModelResult(Reported):
         clock = ModelClock(self.designs, request.target.runtime if self.as_vendor else None)
         first, later = clock.prefill(), clock.decode()
         experts = request.working_experts(self.designs.sequences)
-        weights = request.weight_bytes(experts=experts) * self.designs.groups
+        weights = request.weight_bytes(experts=experts) * self.designs.microbatches
         compulsory = weights + request.kv_bytes(context=request.prompt + (request.generate + 1) / 2)
         roofline_us = compulsory / (request.chips * request.target.dram.gbps * 1e3)
         return LanguageModelRow(
@@ -102,7 +102,7 @@ class ModelResult(Reported):
         if not idle or not all(row.energy for row in rows):
             return None
         active = sum((row.energy_uj - row.energy.static) * row.details["runs"] for row in rows)  # type: ignore[operator, union-attr, misc]
-        return (active * self.designs.groups + idle.static * request.chips) / request.batch / 1e6
+        return (active * self.designs.microbatches + idle.static * request.chips) / request.batch / 1e6
 
     def _notes(self) -> Iterator[str]:
         request, experts = self.designs.request, self.designs.decode[0].experts

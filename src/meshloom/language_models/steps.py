@@ -72,14 +72,14 @@ class ModelStep(NamedTuple):
 
 
 class ModelDesigns:
-    """A pipeline's stages work on `groups` at once, each of `sequences` of the batch's users."""
+    """A pipeline's stages work on `microbatches` at once, each of `sequences` of the batch's users."""
 
     def __init__(self, request: ModelRequest, options: Options) -> None:
         self.request, self.options = request, replace(options, chips=request.stage_chips, pipeline=1)
         self._mapper, self._blocks = PartMapper(request.target, {}), dict[Hashable, MappedBlock]()
         self._proofs: dict[int, Certificate] = {}
-        self.sequences = request.group_size()
-        self.groups = ceil_div(request.batch, self.sequences)
+        self.sequences = request.microbatch_size()
+        self.microbatches = ceil_div(request.batch, self.sequences)
         chunk, chunks = request.chunk, ceil_div(request.prompt, request.chunk)
         self.prefill = self._steps(1, chunk, [(last * chunk, count) for last, count in _runs(chunks, MAX_BOUNDS)])
         reads = request.kv_bytes() - request.kv_bytes(context=request.prompt)

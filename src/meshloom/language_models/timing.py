@@ -67,12 +67,12 @@ class ModelClock:
         return phase
 
     def decode(self) -> PhaseTime:
-        """A pipeline's groups of users wait for its slowest stage."""
+        """A pipeline's microbatches wait for its slowest stage."""
         designs, request, phase = self.designs, self.request, self._added(self.decode_runs())
         phase.add(self._waiting_for_heads(), "the cores of one head", _ATTENTION)
         head = self._added([(designs.head, 1)]).time_us
-        phase.add(request.waiting(designs.groups, phase.time_us - head, head), "the slowest stage")
-        phase.dram_bytes *= designs.groups
+        phase.add(request.waiting(designs.microbatches, phase.time_us - head, head), "the slowest stage")
+        phase.dram_bytes *= designs.microbatches
         if self.runtime:
             phase.add(self.runtime.host_us + self._sampling(request.batch), "the host")
         return phase

@@ -69,11 +69,7 @@ class Result(Reported):
 
     def simulate(self, /, **args: Any) -> Simulation:
         """Runs the design with values and compares it with the reference. A product's missing operands are seeded."""
-        with progress.step(f"simulating {self.row.name} on {self.row.target}"):
-            try:
-                return _in_a_safe_order(self, self.args | args).made_from(self.sources)
-            except MemoryError:
-                raise out_of_memory(f"simulating {self.row.name}") from None
+        return simulate_call(self, args)
 
     def emit(self, folder: str | Path, force: bool = False) -> list[Path]:
         """Writes the chip's code, and gives the files."""
@@ -105,12 +101,15 @@ def _in_a_safe_order(compiled: Result, args: Mapping[str, Any]) -> Simulation:
     return run
 
 
-def simulate_call(compiled: Result, args: Mapping[str, Any], preloading: "CallPreloading | None") -> Simulation:
-    """A layer of a network, which may load weights for later ones or find its own in place."""
-    if not preloading:
-        return compiled.simulate(**args)
-    with progress.step(f"simulating {compiled.row.name} on {compiled.row.target}"):
-        return _simulate(compiled, args, preloading)
+def simulate_call(compiled: Result, args: Mapping[str, Any], preloading: "CallPreloading | None" = None) -> Simulation:
+    """A layer of a network may be `preloading`: it loads weights for later ones, or finds its own in place."""
+    row, args = compiled.row, {**compiled.args, **args}
+    with progress.step(f"simulating {row.name} on {row.target}"):
+        try:
+            done = _simulate(compiled, args, preloading) if preloading else _in_a_safe_order(compiled, args)
+            return done.made_from(compiled.sources)
+        except MemoryError:
+            raise out_of_memory(f"simulating {row.name}") from None
 
 
 def _simulate(compiled: Result, args: Mapping[str, Any], preloading: "CallPreloading | None" = None) -> Simulation:

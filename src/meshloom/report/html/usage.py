@@ -89,7 +89,7 @@ def _contents(phase: Phase) -> dict[int, str]:
         parts[unit.site].append(unit.name)
     for buffer in phase.buffers:
         slot = f"{'x'.join(map(str, buffer.shape))} {buffer.precision}"
-        total = size(buffer.depth * buffer.words * buffer.precision.bytes)
+        total = size(buffer.bytes)
         chain = len(buffer.units) > 1 and phase.units[buffer.units[0]].kind == "pmu"
         text = (
             f"buffer {buffer.name}: {slot}, depth {buffer.depth}, {total}" + f" over {len(buffer.units)} PMUs" * chain

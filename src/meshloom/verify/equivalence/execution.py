@@ -16,7 +16,7 @@ from meshloom.verify.equivalence.summary import (
     final_symbols,
     index_symbol,
     is_scalar,
-    result_names,
+    observed_names,
     value_after,
 )
 from meshloom.verify.equivalence.terms import Term
@@ -157,5 +157,5 @@ def summarise(
     run = _Summarising(terms, function, flat)
     values = run.start(inputs)
     run.run(function.body, values, terms.one)
-    left = {name: values.get(name, terms.zero) for name in results or result_names(function)}
+    left = {name: values.get(name, terms.zero) for name in results or observed_names(function)}
     return Summary(dict(inputs), BodySummary(run.loops, run.checks), left)

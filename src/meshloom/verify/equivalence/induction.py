@@ -18,7 +18,7 @@ from meshloom.verify.equivalence.summary import (
     Register,
     Summary,
     is_scalar,
-    result_names,
+    observed_names,
     value_after,
 )
 from meshloom.verify.equivalence.terms import Term, own_symbol
@@ -44,13 +44,13 @@ class Obligation:
 
 def obligations(terms: Terms, function: Function, summary: Summary, flat: bool = False) -> list[Obligation]:
     """Together these show that the summary gives the function's results whenever the function ends without an error."""
-    for name in result_names(function):
+    for name in observed_names(function):
         require(name in summary.results, f"the design has no output '{name}'")
     run = _Matching(terms, function, summary.body, flat)
     values = run.start(summary.inputs)
     run.run(function.body, values, terms.one)
     run.close(summary.body, run.checks, "the function")
-    for name in result_names(function):
+    for name in observed_names(function):
         run.claim(f"the result '{name}'", values.get(name, terms.zero), summary.results[name], name)
     return _needed(run.found)
 

@@ -84,10 +84,9 @@ def inputs_of(terms: Terms, function: Function, fixed: Mapping[str, int]) -> dic
     return inputs
 
 
-def result_names(function: Function) -> list[str]:
-    return list(
-        dict.fromkeys(function.result_names + [array.name for array in function.arrays if array.writes_through])
-    )
+def observed_names(function: Function) -> list[str]:
+    """Its results, and the arrays that its caller sees written."""
+    return list(dict.fromkeys([*function.result_names, *(array.name for array in function.output_arrays)]))
 
 
 def entering(terms: Terms, guard: Term, start: Term, stop: Term, step: int) -> Term:

@@ -8,7 +8,7 @@ from meshloom.verify.equivalence.algebra import Terms
 from meshloom.verify.equivalence.cases import equal
 from meshloom.verify.equivalence.execution import summarise
 from meshloom.verify.equivalence.induction import Obligation, obligations
-from meshloom.verify.equivalence.summary import Summary, all_loops, inputs_of, result_names
+from meshloom.verify.equivalence.summary import Summary, all_loops, inputs_of, observed_names
 from meshloom.verify.findings import Findings, Undecided
 
 TOPIC = "equivalence: "
@@ -40,7 +40,7 @@ def claim_of(
     """The claim for a design that was read back as a function, with the source's names for parameters, arrays,
     results and carried variables. `numbers` has the source's number for each of its loops, if some are left out."""
     terms = Terms(width)
-    summary = summarise(terms, readback, inputs_of(terms, source, fixed or {}), result_names(source), flat)
+    summary = summarise(terms, readback, inputs_of(terms, source, fixed or {}), observed_names(source), flat)
     for loop in all_loops(summary.body):
         loop.number = numbers[loop.number] if numbers else loop.number
     return Claim(terms, source, summary, flat)

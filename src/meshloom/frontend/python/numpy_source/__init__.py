@@ -5,6 +5,7 @@ The modules here are parsed, not imported. Each function stands for NumPy's of t
 """
 
 import ast
+import re
 from functools import cache
 from importlib.resources import files
 
@@ -42,7 +43,7 @@ def _definitions() -> dict[str, ast.FunctionDef]:
 
 def names() -> list[str]:
     return [
-        f"numpy.{name.replace('linalg_', 'linalg.')}"
+        "numpy." + re.sub("^(linalg|fft)_", r"\1.", name)
         for name in _definitions()
         if not name.startswith(("_", "special"))
     ]

@@ -13,6 +13,16 @@ def _axis(a: Any, axis: int) -> int:
     return axis % np.ndim(a)
 
 
+def _or_flat(a: Any, axis: Any) -> Any:
+    """An array and the axis to work along. With none, the array is flattened."""
+    return (np.ravel(a), 0) if axis is None else (np.asarray(a), _axis(a, axis))
+
+
+def _along(vector: Any, a: Any, axis: int) -> Any:
+    """A vector that broadcasts along an axis of an array."""
+    return _as_axis(vector, _axis(a, axis), a.ndim)
+
+
 def _part(a: Any, axis: int, start: Any, stop: Any, step: Any = None) -> Any:
     return a[(slice(None),) * _axis(a, axis) + (slice(start, stop, step),)]
 
@@ -93,7 +103,7 @@ def block(arrays: Any) -> Any:
 
 def insert(arr: Array, obj: Any, values: Array, axis: Any = None) -> Any:
     assert _is_one(obj), "insert takes one position in a kernel"
-    a, k = (np.ravel(arr), 0) if axis is None else (np.asarray(arr), _axis(arr, axis))
+    a, k = _or_flat(arr, axis)
     rows = np.moveaxis(a, k, 0)
     count = np.shape(values)[0] if np.ndim(values) == a.ndim else 1
     new = np.moveaxis(np.broadcast_to(np.asarray(values, a.dtype), (count, *rows.shape[1:])), 0, k)
@@ -101,7 +111,7 @@ def insert(arr: Array, obj: Any, values: Array, axis: Any = None) -> Any:
 
 
 def delete(arr: Array, obj: Any, axis: Any = None) -> Any:
-    a, k = (np.ravel(arr), 0) if axis is None else (np.asarray(arr), axis)
+    a, k = _or_flat(arr, axis)
     if _is_one(obj):
         assert -a.shape[k] <= obj < a.shape[k], "this index is out of range"
         places = np.arange(a.shape[k] - 1)
@@ -205,8 +215,7 @@ def _border(padded: Any, axis: int, before: int, after: int, mode: str, values: 
 
 def repeat(a: Array, repeats: Any, axis: Any = None) -> Any:
     assert _is_one(repeats), "repeat takes one count for all elements in a kernel"
-    a = np.ravel(a) if axis is None else np.asarray(a)
-    k = 0 if axis is None else _axis(a, axis)
+    a, k = _or_flat(a, axis)
     before, after = a.shape[:k], a.shape[k + 1 :]
     spread = np.broadcast_to(np.expand_dims(a, k + 1), (*before, a.shape[k], repeats, *after))
     return spread.copy().reshape((*before, a.shape[k] * repeats, *after))

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from meshloom.frontend.python.numpy_source.arranging import Array, _axis, _floats
+from meshloom.frontend.python.numpy_source.arranging import Array, _along, _floats
 
 
 def clip(a: Array, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
@@ -149,7 +149,7 @@ def average(a: Array, axis: Any = None, weights: Array = None, *, keepdims: bool
     if weights is None:
         return np.mean(a, axis, keepdims=keepdims)
     if np.ndim(weights) != np.ndim(a):
-        weights = np.reshape(weights, (-1,) + (1,) * (a.ndim - 1 - _axis(a, axis)))
+        weights = _along(weights, a, axis)
     total = np.sum(np.broadcast_to(weights, np.shape(a)), axis, keepdims=keepdims)
     return np.sum(np.multiply(a, weights), axis, keepdims=keepdims) / total
 

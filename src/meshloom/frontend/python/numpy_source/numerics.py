@@ -4,7 +4,16 @@ from typing import Any
 
 import numpy as np
 
-from meshloom.frontend.python.numpy_source.arranging import Array, _axis, _each, _floats, _is_one, _math_prod, _part
+from meshloom.frontend.python.numpy_source.arranging import (
+    Array,
+    _along,
+    _each,
+    _floats,
+    _is_one,
+    _math_prod,
+    _or_flat,
+    _part,
+)
 
 
 def outer(a: Array, b: Array) -> Any:
@@ -70,7 +79,7 @@ def _slope(f: Any, step: Any, axis: int) -> Any:
 
 def trapezoid(y: Array, x: Array = None, dx: Any = 1.0, axis: int = -1) -> Any:
     if x is not None and x.ndim == 1:
-        dx = np.diff(x).reshape((-1,) + (1,) * (y.ndim - 1 - _axis(y, axis)))
+        dx = _along(np.diff(x), y, axis)
     elif x is not None:
         dx = np.diff(x, 1, axis)
     return np.sum(dx * (_part(y, axis, 1, None) + _part(y, axis, 0, -1)) / 2.0, axis)
@@ -199,19 +208,23 @@ def argsort(a: Array, axis: int = -1, kind: Any = None) -> Any:
 
 
 def sort(a: Array, axis: Any = -1, kind: Any = None) -> Any:
-    values, along = (np.ravel(a), 0) if axis is None else (np.asarray(a), axis)
+    values, along = _or_flat(a, axis)
     return np.take_along_axis(values, np.argsort(values, along), along)
 
 
+def _sorted_rows(a: Any, axis: Any) -> Any:
+    return np.moveaxis(np.sort(a, axis), 0 if axis is None else axis, 0)
+
+
 def median(a: Array, axis: Any = None) -> Any:
-    ordered = np.moveaxis(np.sort(a, axis), 0 if axis is None else axis, 0)
+    ordered = _sorted_rows(a, axis)
     middle = np.mean(ordered[(len(ordered) - 1) // 2 : len(ordered) // 2 + 1], 0)
     return np.where(np.isnan(ordered[-1]), np.nan, middle)
 
 
 def quantile(a: Array, q: Array, axis: Any = None) -> Any:
     assert np.all((q >= 0) & (q <= 1)), "a quantile lies between 0 and 1, and a percentile between 0 and 100"
-    ordered = np.moveaxis(np.sort(a, axis), 0 if axis is None else axis, 0)
+    ordered = _sorted_rows(a, axis)
     place = np.asarray(q, np.float64) * (len(ordered) - 1)
     low = np.floor(place).astype(int)
     share = np.reshape(place - low, np.shape(q) + (1,) * (ordered.ndim - 1))

@@ -20,7 +20,7 @@ from meshloom.verify.equivalence.rdu.tiles import Tiles
 from meshloom.verify.equivalence.rdu.times import Times
 from meshloom.verify.equivalence.rdu.units import UnitRules
 from meshloom.verify.equivalence.rdu.wires import Runner, WireReader
-from meshloom.verify.equivalence.summary import BodySummary, LoopSummary, Summary, all_loops, inputs_of, result_names
+from meshloom.verify.equivalence.summary import BodySummary, LoopSummary, Summary, all_loops, inputs_of, observed_names
 from meshloom.verify.equivalence.terms import Term
 from meshloom.verify.equivalence.verdict import Claim
 from meshloom.verify.findings import Findings, Refuted, Undecided, require
@@ -80,7 +80,7 @@ class Readback:
 
     def _check_tensors(self) -> None:
         """A parameter's tensor starts as the argument and a local's as zeros, and the host gets the results."""
-        results = result_names(self.function)
+        results = observed_names(self.function)
         for name, array in self.arrays.items():
             tensor = self.tensors.get(name)
             if tensor is None or (tensor.precision, tensor.shape) != (array.precision, array.shape):
