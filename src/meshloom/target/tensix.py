@@ -13,6 +13,8 @@ from meshloom.target.base import MAX_MESH_SIDE, Mesh, MeshSide, Proportion, Quan
 from meshloom.target.graph import ResourceGraph, Site
 
 TILE = 32
+FACE = 16
+"""The side of a quarter of a tile. In a block format, each row of a face shares an exponent."""
 L1_ALIGNMENT = 16
 NETWORKS = ("noc0", "noc1")
 

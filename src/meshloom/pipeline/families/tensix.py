@@ -13,7 +13,7 @@ from meshloom.ir.precision import Precision
 from meshloom.ir.rewrites import Rewrite
 from meshloom.ir.workload import Options, Workload
 from meshloom.pipeline.families import Family
-from meshloom.target.tensix import PASSES, Tensix, tiles
+from meshloom.target.tensix import FACE, PASSES, Tensix, tiles
 
 if TYPE_CHECKING:
     from meshloom.transform.lowering import CalleeForm
@@ -46,7 +46,7 @@ class TensixFamily(Family[Tensix]):
         """A group's mapper can split K and put readers beside the banks. Its results are at most 16 bits wide, and it
         reads their padding to no effect only where a block format's faces are whole."""
         formats = {gemm.precision(name) for name in "ABC"}
-        ragged = gemm.precision("C").is_block and gemm.n % 16
+        ragged = gemm.precision("C").is_block and gemm.n % FACE
         free = Options(seed=options.seed, fidelity=options.fidelity, minimize=options.minimize)
         if options != free or not formats <= _NARROW or ragged:
             return None

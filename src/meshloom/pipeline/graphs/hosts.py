@@ -20,7 +20,7 @@ PORTIONS = 48
 """The most that a host's bytes are dealt out in."""
 
 
-class Host:
+class PreloadHost:
     """A call that can carry preloads, one after another at `rate` bytes a cycle. The next would `start` at that cycle:
     the first waits until the host has filled its own buffers."""
 
@@ -39,14 +39,14 @@ class Host:
         """Those that it can still bring."""
         return self.rate * max(0, self._end - self.start)
 
-    def copy(self) -> "Host":
+    def copy(self) -> "PreloadHost":
         twin = copy(self)
         twin.wires = self.wires.copy()
         return twin
 
 
 def dealt(
-    user: int, buffers: Mapping[str, PreloadedBuffer], hosts: Mapping[int, Host], rooms: Array, target: Rdu
+    user: int, buffers: Mapping[str, PreloadedBuffer], hosts: Mapping[int, PreloadHost], rooms: Array, target: Rdu
 ) -> list[Preload]:
     """Streams that fill buffers of one shape, from the latest host back, or none if the hosts cannot. `rooms` has what
     each site has free from each call on, and what is `left` of a buffer for earlier hosts must fit that."""

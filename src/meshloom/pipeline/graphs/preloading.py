@@ -23,7 +23,7 @@ from meshloom.ir.workload import FeedRoom
 from meshloom.mapping.rdu.matmul.build import with_blocks_ahead
 from meshloom.mapping.rdu.preloads import site_bytes
 from meshloom.pipeline import families
-from meshloom.pipeline.graphs.hosts import Host, dealt
+from meshloom.pipeline.graphs.hosts import PreloadHost, dealt
 from meshloom.pipeline.graphs.parts import MappedPart, PartMapper, PartRequest
 from meshloom.pipeline.graphs.tiers import lifetimes
 from meshloom.target.rdu import Rdu
@@ -54,7 +54,7 @@ class Preloader:
     ) -> None:
         self.graph, self.groups, self.parts, self.fixed, self.target = graph, groups, list(parts), fixed, target
         self.preloads: list[Preload] = []
-        self._hosts: dict[int, Host] = {}
+        self._hosts: dict[int, PreloadHost] = {}
         self._shorter: dict[tuple[int, int], MappedPart] = {}
         self._waiting: set[int] = set()
         """The calls that may yet get a new design."""
@@ -100,7 +100,7 @@ class Preloader:
         computing = SLOWEST_GRID * lower_bound(group, self.target, [tensor.name for tensor in group.tensors])
         return min(estimate.dram_cycles - computing, weights.bytes / self.target.read_rate)
 
-    def _host(self, number: int) -> Host | None:
+    def _host(self, number: int) -> PreloadHost | None:
         """None of a call that shares its configuration."""
         design, near = self.parts[number].design, self.parts[max(0, number - 1) : number + 2]
         if number in self.fixed or number in self._waiting or len(design.phases) != 1:
@@ -108,7 +108,7 @@ class Preloader:
         if sum(part.design is design for part in near) > 1:
             return None
         if number not in self._hosts:
-            self._hosts[number] = Host(self.parts[number], self.target)
+            self._hosts[number] = PreloadHost(self.parts[number], self.target)
         return self._hosts[number]
 
     def _taken(self, user: int) -> tuple[Array, set[int]]:

@@ -11,10 +11,9 @@ from meshloom import native
 from meshloom.ir.formats import Array
 from meshloom.ir.precision import Precision
 from meshloom.sim.formats import rounded
-from meshloom.target.tensix import TILE
+from meshloom.target.tensix import FACE, TILE
 
 GROUP = 8
-FACE = 16
 TF32_BITS = 11
 
 _EXPONENT = 0x7F80_0000
@@ -55,7 +54,7 @@ def packed(values: Array, precision: Precision) -> Array:
     """DST as the packer stores it. Ties go away from zero, and bfp4 is bfp8 cut short."""
     if precision is Precision.Bf16:
         return nearest(values, 8)
-    if precision not in (Precision.Bfp8, Precision.Bfp4):
+    if not precision.is_block:
         return values
     runs = rounded(nearest(values, 7) * _AWAY, Precision.Bfp8).reshape(-1, FACE)
     if precision is Precision.Bfp4:

@@ -9,6 +9,7 @@ from meshloom.design import events
 from meshloom.design.design import Buffer
 from meshloom.design.engines import ports_of
 from meshloom.design.tensix import Triple
+from meshloom.design.tensix_storage import slot_tiles
 from meshloom.design.wiring import leaf_hops
 from meshloom.errors import BadInput, CheckFailed
 from meshloom.ir.formats import Array, carrier
@@ -91,8 +92,7 @@ class Chip:
         return view
 
     def slot(self, process: Process, name: str, writing: bool) -> Array:
-        rows, columns = self.machine.buffers[name].shape
-        return self.block(process, name, writing, (0, 0), (rows // TILE, columns // TILE))
+        return self.block(process, name, writing, (0, 0), slot_tiles(self.machine.buffers[name].shape))
 
     def reach(self, process: Process, noc: int, tensor: str, spans: list[range], limit: Triple, writing: bool) -> None:
         """Fails unless routes join the engine to the homes of these tiles."""

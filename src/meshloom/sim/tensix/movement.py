@@ -18,6 +18,7 @@ from meshloom.design.tensix import (
     ZeroPadding,
 )
 from meshloom.design.tensix_groups import Gather, GroupOp, Scatter
+from meshloom.design.tensix_storage import slot_tiles
 from meshloom.errors import CheckFailed
 from meshloom.ir.formats import Array
 from meshloom.sim.engine import Coroutine, Process
@@ -87,7 +88,7 @@ class MovementEngine:
     def _transfer(self, op: TileRead | TileWrite) -> None:
         chip, process, writing = self.chip, self.process, isinstance(op, TileWrite)
         slot = chip.slot(process, op.buffer, writing=not writing)
-        extent = 1, slot.shape[0] // TILE, slot.shape[1] // TILE
+        extent = 1, *slot_tiles(slot.shape)
         origin = [address.at(process.counters) for address in op.origin]
         spans = [range(at, min(at + size, limit)) for at, size, limit in zip(origin, extent, op.limit, strict=True)]
         if not all(spans):

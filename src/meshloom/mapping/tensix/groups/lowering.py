@@ -34,9 +34,9 @@ from meshloom.ir.precision import Precision
 from meshloom.mapping.tensix.groups.dimensions import Dimensions, planned_transfer
 from meshloom.mapping.tensix.groups.registers import OnlineSoftmax, RegisterAllocator, operands
 from meshloom.mapping.tensix.groups.terms import TileTerm, moving, refusal
-from meshloom.mapping.tensix.groups.windows import FLAT, Frame, TransferPlan
+from meshloom.mapping.tensix.groups.windows import FLAT, SlotFrame, TransferPlan
 from meshloom.mapping.tensix.groups.writer import LoopBody, Open, ProgramWriter, sweep_of
-from meshloom.target.tensix import TILE, tile_bytes
+from meshloom.target.tensix import FACE, TILE, tile_bytes
 
 _ZERO = FloatImmediate()
 _LEAST_UNPACKED = FloatImmediate(0xFF7F_E000)
@@ -55,7 +55,7 @@ def divisible(registers: RegisterAllocator) -> list[int]:
     """The dimensions that cores can share out: each result has them, and no fold. Those not tiled come first."""
     terms, dimensions = registers.terms, registers.dimensions
     common = frozenset.intersection(*(dimensions.of(moving(layout)) for layout, _ in terms.outputs))
-    common -= dimensions.of(frozenset[int]().union(*(term.over for term in terms.every)))
+    common -= dimensions.of(terms.folded)
     strides = dimensions.access(terms.outputs[0][0]).window.axes
     return sorted(common, key=lambda each: (each < dimensions.tiled, -abs(strides[each][-1].stride)))
 
@@ -109,11 +109,11 @@ class GroupLowering:
             self.writer.fill(scope, replace(sweep_of(out, steps), relu=relu, ceiling=ceiling, flatten=grain == "runs"))
         scope.ops.append(Scatter(window, out, self._origin(moving(layout), loops), *frame, grain))
 
-    def _is_row_major(self, read: TileTerm, frame: Frame) -> bool:
+    def _is_row_major(self, read: TileTerm, frame: SlotFrame) -> bool:
         assert read.layout
         return self._transfer(read.layout, read)[:2] == (frame, "runs")
 
-    def _use(self, term: TileTerm, frame: Frame, register: int, loops: Open) -> list[TileStep]:
+    def _use(self, term: TileTerm, frame: SlotFrame, register: int, loops: Open) -> list[TileStep]:
         """The steps that put a term's tile in a register, from L1 if it is there."""
         if term.op == "literal":
             return [Fill(register, term.literal)]
@@ -132,25 +132,25 @@ class GroupLowering:
             return [self._spread(register, self._block(term, own, loops), own, frame)]
         return self._make(term, frame, register, loops)
 
-    def _spread(self, register: int, buffer: str, own: Frame, frame: Frame) -> TileStep:
+    def _spread(self, register: int, buffer: str, own: SlotFrame, frame: SlotFrame) -> TileStep:
         """A row is added to zeros, since the unpacker repeats one only in a DST of 16 bits."""
         rows, columns = own[0] != frame[0], own[1] != frame[1]
         if columns or not rows:
             return Unpack(register, buffer, "element" if rows else "column" if columns else "copy")
         return ByRow("fadd", register, self._zeros(), buffer)
 
-    def _is_repeated(self, term: TileTerm, own: Frame, frame: Frame, loops: Open) -> bool:
+    def _is_repeated(self, term: TileTerm, own: SlotFrame, frame: SlotFrame, loops: Open) -> bool:
         """Whether a stored row is worth repeating down a tile first: many rows of tiles use it, or there are several
         products, whose biases the matrix unit can then add up."""
         rows, columns = frame
         if not term.stored or term.op != "read" or rows is None or columns is None or own != (None, columns):
             return False
         inside = rows in loops and loops[rows].depth < self._scope(term, loops).depth
-        spoiled = term.stored.startswith("bfp") and self.dimensions.sizes[columns] % (TILE // 2)
+        spoiled = term.stored.is_block and self.dimensions.sizes[columns] % FACE
         tall = self.dimensions.extent(rows) >= MIN_REPEATS * self.terms.target.cores
         return (tall or len(self.registers.multiplied) > 2) and not inside and not spoiled
 
-    def _repeated(self, term: TileTerm, own: Frame, frame: Frame, loops: Open) -> str:
+    def _repeated(self, term: TileTerm, own: SlotFrame, frame: SlotFrame, loops: Open) -> str:
         scope = self._scope(term, loops)
         if (key := ("repeated", term, own)) not in scope.blocks:
             row = self._block(term, own, loops)
@@ -167,7 +167,7 @@ class GroupLowering:
             )
         return self.writer.root.blocks["zeros"]
 
-    def _make(self, term: TileTerm, frame: Frame, register: int, loops: Open) -> list[TileStep]:
+    def _make(self, term: TileTerm, frame: SlotFrame, register: int, loops: Open) -> list[TileStep]:
         if not term.args:
             return self._use(term, frame, register, loops)
         if term.over:
@@ -187,11 +187,11 @@ class GroupLowering:
         given = (args[n].literal if n == immediate else register + places.index(n) for n in range(len(args)))
         return [*steps, Vector(term.op, register, tuple(given))]
 
-    def _hide(self, term: TileTerm, frame: Frame, register: int, loops: Open) -> Hide:
+    def _hide(self, term: TileTerm, frame: SlotFrame, register: int, loops: Open) -> Hide:
         origin = self._origin(term.args[0].variables, loops)
         return Hide(register, self.registers.hidden[term], origin, *frame, term.args[2].literal)
 
-    def _sum(self, terms: list[TileTerm], frame: Frame, register: int, loops: Open) -> list[TileStep]:
+    def _sum(self, terms: list[TileTerm], frame: SlotFrame, register: int, loops: Open) -> list[TileStep]:
         """The matrix unit adds a second stored value faster than the vector unit does, and the first loses nothing."""
         own = [self._within(term, frame) for term in terms[:2]]
         stored = all(term.op == "read" and self._natural(term, at) == at for term, at in zip(terms, own, strict=False))
@@ -212,7 +212,9 @@ class GroupLowering:
                     steps += [*more, Vector("fadd", register, (register, register + 1))]
         return steps
 
-    def _fold(self, fold: TileTerm, frame: Frame, register: int, loops: Open, start: list[TileStep]) -> list[TileStep]:
+    def _fold(
+        self, fold: TileTerm, frame: SlotFrame, register: int, loops: Open, start: list[TileStep]
+    ) -> list[TileStep]:
         """A fold over the present block of its dimensions. A product is added to what `start` makes."""
         (body,), along = fold.args, self.dimensions.tiled_of(fold.over)
         if not along:
@@ -239,7 +241,7 @@ class GroupLowering:
         mask = self._mask(register, axis, along[0], IDENTITIES[fold.op], loops)
         return [Reduce(cast(Literal["fadd"], fold.op), register, source, axis, mask)]
 
-    def _scaled(self, fold: TileTerm, frame: Frame, register: int, loops: Open) -> list[TileStep]:
+    def _scaled(self, fold: TileTerm, frame: SlotFrame, register: int, loops: Open) -> list[TileStep]:
         """A sum's term on the matrix unit, if it is a stored block times a stored row, as a depthwise filter's is."""
         (body,), wanted = fold.args, [frame, (None, frame[1])]
         if (fold.op, body.op) != ("fadd", "fmul") or body.over or body in self.registers.kept or None in frame:
@@ -254,14 +256,14 @@ class GroupLowering:
             return []
         return [Fill(register, _ZERO), ByRow("fmul", register, *(self._block(arg, at, loops) for arg, at in pairs))]
 
-    def _ones(self, frame: Frame) -> str:
+    def _ones(self, frame: SlotFrame) -> str:
         if frame not in self.writer.root.blocks:
             self.writer.root.blocks[frame] = self.writer.made(
                 self.writer.root, Precision.Bf16, frame, [Fill(0, FloatImmediate.of(1.0))]
             )
         return self.writer.root.blocks[frame]
 
-    def _operand(self, term: TileTerm, frame: Frame, axis: Literal[0, 1], loops: Open) -> list[str]:
+    def _operand(self, term: TileTerm, frame: SlotFrame, axis: Literal[0, 1], loops: Open) -> list[str]:
         """The buffer of a product's operand, or those of its two halves."""
         if term is not self.halved or self._natural(term, frame) != frame:
             return [self._factor(term, frame, axis, loops)]
@@ -269,7 +271,7 @@ class GroupLowering:
         names = [self._gathered(term, frame, loops, scope, (frame[axis] or 0, half)) for half in (0, 1)]
         return [self.writer.hold(scope, name) for name in names]
 
-    def _factor(self, term: TileTerm, frame: Frame, axis: Literal[0, 1], loops: Open) -> str:
+    def _factor(self, term: TileTerm, frame: SlotFrame, axis: Literal[0, 1], loops: Open) -> str:
         """An operand of the matrix unit, in 16 bits or fewer, with zeros past the end of the summed dimension."""
         mask, scope = self._mask(0, axis, frame[axis] or 0, 0.0, loops), self._scope(term, loops)
         direct = term in self.registers.kept or (term.op == "read" and self._natural(term, frame) == frame)
@@ -286,7 +288,7 @@ class GroupLowering:
         block = Affine(0, ((loops[dimension].counter, 1),) if dimension in loops else ())
         return Mask(register, axis, block, size, FloatImmediate.of(value)) if size % TILE else None
 
-    def _block(self, term: TileTerm, frame: Frame, loops: Open) -> str:
+    def _block(self, term: TileTerm, frame: SlotFrame, loops: Open) -> str:
         """The buffer that holds the term's present block, in a frame of just its own dimensions."""
         if term in self._running:
             return self._running[term]
@@ -307,7 +309,9 @@ class GroupLowering:
             scope.blocks[term, frame] = name
         return scope.blocks[term, frame]
 
-    def _gathered(self, term: TileTerm, frame: Frame, loops: Open, scope: LoopBody, half: Pair | None = None) -> str:
+    def _gathered(
+        self, term: TileTerm, frame: SlotFrame, loops: Open, scope: LoopBody, half: Pair | None = None
+    ) -> str:
         """A `half` has the dimension that is cut, and then 0 or 1."""
         assert term.layout
         transfer, stored = self._transfer(term.layout, term), term.stored or Precision.Bf16
@@ -321,13 +325,13 @@ class GroupLowering:
         scope.ops.append(replace(gather, fill=term.literal, byte=term.byte, lookup=indexed))
         return name
 
-    def _read(self, term: TileTerm, frame: Frame, loops: Open, scope: LoopBody) -> str:
+    def _read(self, term: TileTerm, frame: SlotFrame, loops: Open, scope: LoopBody) -> str:
         """In tiles."""
         name = self._gathered(term, frame, loops, scope)
         if not self._is_row_major(term, frame):
             return self.writer.hold(scope, name)
-        whole_faces = frame[1] is not None and not self.dimensions.sizes[frame[1]] % (TILE // 2)
-        blocked = (term.stored or "").startswith("bfp") and whole_faces and term in self.registers.multiplied
+        whole_faces = frame[1] is not None and not self.dimensions.sizes[frame[1]] % FACE
+        blocked = term.stored and term.stored.is_block and whole_faces and term in self.registers.multiplied
         tiles = self.writer.buffer("value", Precision.Bfp8 if blocked else Precision.Bf16, frame, 1)
         self.writer.fill_from(scope, name, sweep_of(tiles, [Unpack(0, name, "tilize")]))
         return self.writer.hold(scope, tiles)
@@ -337,7 +341,7 @@ class GroupLowering:
         found = None if term.over or term.op != "fadd" else self.registers.summands(term)
         return not self.looped.isdisjoint(self.dimensions.of((found[0] if found else term).over))
 
-    def _accumulated(self, term: TileTerm, frame: Frame, loops: Open, scope: LoopBody) -> str:
+    def _accumulated(self, term: TileTerm, frame: SlotFrame, loops: Open, scope: LoopBody) -> str:
         """The packer adds up a sum in L1, where it keeps all of fp32. Any other fold goes round through DST. A
         sum of integers that the unpacker would round is left for a movement engine to take."""
         fold, others = (None if term.over else self.registers.summands(term)) or (term, [])
@@ -363,13 +367,13 @@ class GroupLowering:
         scope.ops += [push] * adds
         return self.writer.hold(scope, name) if self.registers.survives(term) else name
 
-    def _online(self, softmax: OnlineSoftmax, wanted: TileTerm, frame: Frame, loops: Open) -> str:
+    def _online(self, softmax: OnlineSoftmax, wanted: TileTerm, frame: SlotFrame, loops: Open) -> str:
         """Online softmax: each chunk raises the running maximum, and scales the sums so far to match."""
         peak, (along,) = softmax.peak, self.dimensions.tiled_of(wanted.over)
         row = next(iter(self.dimensions.tiled_of(peak.variables)), None)
         side, least = frame.index(row), _LEAST_UNPACKED if peak is softmax.largest else operands(peak)[0][1].literal
 
-        def framed(term: TileTerm) -> Frame:
+        def framed(term: TileTerm) -> SlotFrame:
             other = next((each for each in self.dimensions.tiled_of(term.variables) if each != row), None)
             return (other, row) if side else (row, other)
 
@@ -422,11 +426,11 @@ class GroupLowering:
             origin.append(Affine(0, tuple(terms) if each in used else ()))
         return tuple(origin)
 
-    def _within(self, term: TileTerm, frame: Frame) -> Frame:
+    def _within(self, term: TileTerm, frame: SlotFrame) -> SlotFrame:
         tiled = self.dimensions.tiled_of(term.variables)
         return frame[0] if frame[0] in tiled else None, frame[1] if frame[1] in tiled else None
 
-    def _natural(self, read: TileTerm, wanted: Frame) -> Frame:
+    def _natural(self, read: TileTerm, wanted: SlotFrame) -> SlotFrame:
         """The frame that a read arrives in. Single elements of a vector can be put either way round."""
         assert read.layout
         transfer = self._transfer(read.layout, read)

@@ -5,6 +5,7 @@ from math import inf, isfinite
 from typing import NamedTuple
 
 from meshloom.design.tensix_groups import IMMEDIATES, UNPACKED_EXACT, FloatImmediate
+from meshloom.ir.ops import OPS
 from meshloom.ir.precision import Precision
 from meshloom.mapping.tensix.groups.dimensions import Dimensions
 from meshloom.mapping.tensix.groups.masks import hiding
@@ -13,7 +14,7 @@ from meshloom.mapping.tensix.groups.terms import TileTerm, TileTerms, refusal
 MAX_REPEATED = 24
 """A value inside one operation is made again for each use, and so keeps all of fp32, if it takes no more steps."""
 
-_COMMUTING = ("fadd", "fmul", "fmin", "fmax", "feq", "fne")
+_COMMUTING = {name for name, op in OPS.items() if op.commutes and op.takes == "ff"}
 
 
 class OnlineSoftmax(NamedTuple):
@@ -50,7 +51,7 @@ class RegisterAllocator:
                 self.users[arg].append(term)
         for _, value in terms.outputs:
             self.users[value].append(None)
-        self.multiplied = {factor for term in terms.every if term.over for factor in dimensions.factors(term)}
+        self.multiplied = {factor for fold in terms.folds for factor in dimensions.factors(fold)}
         self.kept: set[TileTerm] = set()
         self._needs: dict[TileTerm, int] = {}
         steps: dict[TileTerm, int] = {}

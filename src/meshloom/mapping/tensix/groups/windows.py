@@ -8,10 +8,10 @@ from meshloom.design.tensix_groups import Gather, Grain, Indexed, Scatter
 from meshloom.ir.layout import Digit, Layout
 from meshloom.ir.tensor import Tensor
 from meshloom.ir.views import merged
-from meshloom.target.tensix import TILE, Tensix, tiles
+from meshloom.target.tensix import FACE, TILE, Tensix, tiles
 
 Paging = tuple[int, ...]
-Frame = tuple[int | None, int | None]
+SlotFrame = tuple[int | None, int | None]
 """The dimensions along a slot's rows and along its columns."""
 
 FLAT: Paging = ()
@@ -32,7 +32,7 @@ class AlignedWindow(NamedTuple):
 class TransferPlan(NamedTuple):
     """One way to move an access's blocks, with the tensor in `paging`. The `window` counts in the `grain`."""
 
-    frame: Frame
+    frame: SlotFrame
     grain: Grain
     window: Layout
     paging: Paging
@@ -43,7 +43,7 @@ def by_dimension(layout: Layout, dimensions: tuple[tuple[int, ...], ...]) -> Lay
     return Layout(layout.tensor, axes, layout.offset, layout.borders)
 
 
-def frames(access: AlignedWindow, tiled: list[int]) -> list[Frame]:
+def frames(access: AlignedWindow, tiled: list[int]) -> list[SlotFrame]:
     """Both orientations of a block of these dimensions, first the one with the shorter steps along its rows."""
     steps = {dimension: abs(access.window.axes[dimension][-1].stride) or 2**62 for dimension in tiled}
     rows, columns = (None, None, *sorted(tiled, key=lambda dimension: -steps[dimension]))[-2:]
@@ -59,7 +59,7 @@ def tiled_transfer(
     for frame in frames(access, tiled):
         for each in [paging] if paging else _pagings(access.window, frame, tensor):
             # A block format's padding would set the exponents that it shares with real elements.
-            spoiled = access.writes and tensor.precision.is_block and each[1] % (TILE // 2)
+            spoiled = access.writes and tensor.precision.is_block and each[1] % FACE
             padded = prod(map(tiles, each)) * TILE * TILE > MAX_PADDING * prod(each) and (
                 prod(each) < tensor.size or each[0] > TILE * TILE
             )
@@ -92,7 +92,7 @@ def plane_of(op: Gather | Scatter, width: int, gaps: bool) -> int:
     return plane * (not plane % TILE and plane <= op.pitch <= (min(plane + MAX_GAP, 4 * plane) if gaps else plane))
 
 
-def _pagings(window: Layout, frame: Frame, tensor: Tensor) -> Iterator[Paging]:
+def _pagings(window: Layout, frame: SlotFrame, tensor: Tensor) -> Iterator[Paging]:
     """A matrix's rows are not stood on end, since each would have to be transposed back."""
     rows, columns = (None if axis is None else window.axes[axis][-1] for axis in frame)
     width = rows.stride if rows else columns.size if columns else 1
@@ -103,7 +103,7 @@ def _pagings(window: Layout, frame: Frame, tensor: Tensor) -> Iterator[Paging]:
             yield (tensor.size // length, length) if not height % TILE else (height, length)
 
 
-def _in_pages(access: AlignedWindow, frame: Frame, paging: Paging) -> Layout | None:
+def _in_pages(access: AlignedWindow, frame: SlotFrame, paging: Paging) -> Layout | None:
     """The window in pages, if its blocks are whole tiles. A write must own the padding of those that it touches."""
     window, (height, width) = access.window, paging
     sides, units, pages = paging, (width, 1), (tiles(width), 1)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from meshloom.design.program import Loop, Op
 from meshloom.design.tensix_groups import DstSweep, Fill, FloatImmediate, Reduce, TileStep
 from meshloom.ir.precision import Precision
-from meshloom.mapping.tensix.groups.windows import Frame
+from meshloom.mapping.tensix.groups.windows import SlotFrame
 from meshloom.mapping.tensix.wiring import pop, push, reserve, wait
 
 
@@ -20,7 +20,7 @@ class FramedBuffer(NamedTuple):
     slots hold half a block along that dimension."""
 
     precision: Precision
-    frame: Frame
+    frame: SlotFrame
     depth: int
     halves: int | None = None
 
@@ -48,7 +48,7 @@ class ProgramWriter:
         self.buffers: dict[str, FramedBuffer] = {}
         self.loops: dict[str, int] = {}
 
-    def buffer(self, kind: str, precision: Precision, frame: Frame, depth: int, halves: int | None = None) -> str:
+    def buffer(self, kind: str, precision: Precision, frame: SlotFrame, depth: int, halves: int | None = None) -> str:
         self.buffers[name := f"{kind}{len(self.buffers)}"] = FramedBuffer(precision, frame, depth, halves)
         return name
 
@@ -79,7 +79,7 @@ class ProgramWriter:
         scope.held.append(name)
         return name
 
-    def made(self, scope: LoopBody, precision: Precision, frame: Frame, steps: list[TileStep]) -> str:
+    def made(self, scope: LoopBody, precision: Precision, frame: SlotFrame, steps: list[TileStep]) -> str:
         """A new buffer, which holds what the steps make."""
         name = self.buffer("value", precision, frame, 1)
         self.fill(scope, sweep_of(name, steps))

@@ -8,7 +8,7 @@ from meshloom.design.engines import EngineProgram
 from meshloom.design.program import Loop, Op, Signal, Wait, leaves
 from meshloom.design.tensix_groups import DstSweep, Fill, FloatImmediate, Vector
 from meshloom.ir.precision import Precision
-from meshloom.target.tensix import TILE
+from meshloom.target.tensix import FACE, TILE
 from meshloom.verify.findings import Refuted, Undecided, require
 from meshloom.verify.tensix.blocks import CountedLoops
 from meshloom.verify.tensix.groups.blocks import BlockSpace, Dst, TermBlock, together
@@ -191,7 +191,7 @@ class SymbolicEngine:
         fine = precision.bits >= self.coarsest or block.term == self.space.symbols.zero
         require(fine, f"keeps a value in {precision}, which is coarser than any tensor")
         if precision.is_block:
-            whole = side == "all" or (isinstance(side, int) and not self.space.sizes[side] % 16)
+            whole = side == "all" or (isinstance(side, int) and not self.space.sizes[side] % FACE)
             require(
                 whole or block.padding[1] == FloatImmediate(), f"lets padding set the exponents of buffer '{buffer}'"
             )
