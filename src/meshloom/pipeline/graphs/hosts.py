@@ -14,8 +14,8 @@ from meshloom.mapping.rdu.preloads import SpareWires, credited_bytes
 from meshloom.pipeline.graphs.parts import MappedPart
 from meshloom.target.rdu import Rdu
 
-USABLE = 0.95
-"""The share of its DRAM's idle time that a host gives away. Its own loads do not come evenly."""
+USABLE, UNEVEN = 0.95, 1.2
+"""A host gives away that share of the DRAM's rate, less so many times its own mean, as its loads come in bursts."""
 PORTIONS = 48
 """The most that a host's bytes are dealt out in."""
 
@@ -30,7 +30,7 @@ class PreloadHost:
         rate = target.read_rate
         first = min(estimate.dram_cycles, max(estimate.operand_stall_cycles, credited_bytes(design) / rate))
         self.start = first + dram.read_latency
-        idle = USABLE * max(0, 1 - (estimate.dram_cycles - first) / max(1, own - first)) * rate
+        idle = max(0, USABLE - UNEVEN * (estimate.dram_cycles - first) / max(1, own - first)) * rate
         self.rate, self._end = min(idle, target.ag.bytes_per_cycle), own - 2 * dram.read_latency
         self.wires = SpareWires(design, target, own)
 
