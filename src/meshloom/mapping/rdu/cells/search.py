@@ -239,8 +239,10 @@ class PlanSearch:
         graph, homes = self.problem.target.graph, self.problem.homes.sites
         shared["pmu"] = sum(len(homes.get(name, ())) for name in self.problem.tensors)
         taken = shared + Counter(graph.sites[site].kind for site in self.problem.options.reserved)
-        most = min((graph.count(kind) - taken[kind]) / count for kind, count in (used - shared).items())
-        room = min(int(most), ceil(most * ROOM)) if self.problem.options.tentative else int(most * ROOM)
+        fitting = {kind: (graph.count(kind) - taken[kind]) / count for kind, count in (used - shared).items()}
+        room = int(ROOM * min(fitting.values()))
+        if self.problem.options.tentative:  # between homes, the address generators move little
+            room = min(int(x if kind == "ag" else min(x, ceil(ROOM * x))) for kind, x in fitting.items())
         tiled = [len(homes[x.array.name]) for x in single.netlist.plan.storages if x.per_tile and x.array.name in homes]
         return min([room, *tiled])
 
