@@ -34,6 +34,8 @@ FEW_UNITS, SPARE_ROOM = 128, 1 / 32
 """With so few memory units, those of an idle home keep that share free, and take other calls' buffers too."""
 IDLE_BLAME = 0.1
 """Each of those units then counts for so little of a call's loss."""
+HOPE = 2
+"""A roofline counts the traffic that a home spares so many times over, since it sees none of its stalls."""
 CAREFUL_ROUNDS = 3
 """In so many rounds only the homes that lose most are given up, since the others may gain without them."""
 HOME_GAIN = 0.002
@@ -229,7 +231,7 @@ def _promising(
             sum(cycles(at, also) for at in home.operands) for also in ({}, {home.tensor: min(units, wanted)})
         )
         spared = sum(traffic(at, home.tensor) for at in home.operands)
-        if after <= (1 + HOME_GAIN) * before and before - after + TRAFFIC_WEIGHT * spared >= HOME_GAIN * before:
+        if before - after + HOPE * TRAFFIC_WEIGHT * spared >= HOME_GAIN * before:
             occupies = ceil(tensors[home.tensor].bytes / units) * shares
             found.append(home._replace(units=units, spared=spared, occupies=occupies))
             for number in home.span:
