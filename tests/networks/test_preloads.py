@@ -111,3 +111,13 @@ def test_room_is_not_proved_beside_a_home_that_moves_or_a_call_with_calls(early)
     ):
         with pytest.raises(Refuted, match=complaint):
             check(put(design, path, value), Findings())
+
+
+def test_a_classifier_with_ragged_rows_is_stored_by_columns(tmp_path):
+    graph = models.Graph()
+    path = graph.save(tmp_path / "m.onnx", graph.MatMul(graph.input("x", [1, 64]), graph.weight(64, 100, terms=64)))
+    result = meshloom.compile(path, "plasticine")
+    assert [digit.stride for (digit,) in result.design.workload.nodes[0].reads[1].layout.axes] == [64, 1]
+    done = result.simulate()
+    ((output, expected),) = models.runtime_outputs(path, done.inputs).items()
+    np.testing.assert_allclose(done.outputs[output], expected, atol=1e-5)

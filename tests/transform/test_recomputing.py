@@ -60,14 +60,17 @@ def test_norms_too_large_for_the_chip_are_applied_with_a_pool_and_a_product(tmp_
     image = graph.input("x", [1, 3, 48, 48])
 
     def normalised():
-        x = graph.Conv(image, graph.weight(16, 3, 1, 1, terms=3))
+        x = graph.Conv(image, graph.weight(16, 3, 1, 1, terms=3), graph.weight(16))
         return graph.Relu(graph.GroupNormalization(x, graph.weight(16), graph.weight(16), num_groups=2))
 
     pooled = graph.MaxPool(normalised(), kernel_shape=[2, 2], strides=[2, 2])
     path = graph.save(tmp_path / "m.onnx", pooled, graph.Conv(normalised(), graph.weight(4, 16, 1, 1, terms=16)))
     result = meshloom.compile(path, "plasticine", set={"pmu.kib": 4})
     layers = "; ".join(row.details["operators"] for row in result.rows)
-    assert "GroupNormalization, Relu, MaxPool" in layers and "GroupNormalization, Relu, Conv" in layers
+    assert (
+        "Conv; Conv, GroupNormalization; Conv, GroupNormalization, Relu, MaxPool" in layers
+        and "GroupNormalization, Relu, Conv" in layers
+    )
     run = result.simulate()
     for output, expected in models.runtime_outputs(path, run.inputs).items():
         np.testing.assert_allclose(run.outputs[output], expected, atol=1e-4)
