@@ -189,7 +189,7 @@ def _promising(
 ) -> list[Home]:
     """Those that fit, first those that are used most often for the time that they stay, and last those that take over
     half of the room. Each gets the units for the streams that its calls want, if those are worth their rent. One is
-    passed over if the roofline finds its calls slower, or hardly better in time and traffic."""
+    passed over if the roofline finds its calls hardly better in time and traffic together."""
     taken, on_chip, found = [0] * len(groups), defaultdict[int, dict[str, int]](dict), []
     most, activations = _most_streams(target), {home.tensor for home in candidates}
 
