@@ -6,7 +6,7 @@ from meshloom.analysis.width import integer_width
 from meshloom.mapping.lowering.dependence import accesses, distance, hindrance
 from meshloom.mapping.lowering.linear import Forms
 from meshloom.mapping.lowering.lower import lower
-from meshloom.mapping.lowering.nest import Value, loops, walk
+from meshloom.mapping.lowering.nest import NestValue, loops, walk
 from meshloom.mapping.lowering.order import Ordered
 from meshloom.mapping.lowering.reductions import Spread
 
@@ -22,7 +22,7 @@ def cells(function):
     nest = lower(function, {})
     order = Ordered(nest.body, nest.outputs.values(), Forms({}), fuse=True)
     scopes = order.steps[None], order.steps[nest.body[0]]
-    return [[order.operation(item)[0] for item in items if isinstance(item, Value)] for items in scopes]
+    return [[order.operation(item)[0] for item in items if isinstance(item, NestValue)] for items in scopes]
 
 
 @pytest.mark.parametrize(

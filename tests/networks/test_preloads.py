@@ -67,7 +67,7 @@ FIRST = "preloads", 0
 FAULTS = {
     "a stream is left out": (("preloads",), lambda preloads: preloads[1:], "is loaded once", "wrong"),
     "a row is left out": ((*FIRST, "stop"), lambda stop: stop - 1, "is loaded once", "wrong"),
-    "it comes too late": (FIRST, lambda each: replace(each, host=each.user), "does not come before", ""),
+    "it comes too late": (FIRST, lambda each: replace(each, courier=each.user), "does not come before", ""),
     "its route is cut": ((*FIRST, "route", "exits"), lambda _: (0,), "does not reach", "deadlock"),
     "its input is past the last": ((*FIRST, "port"), lambda _: 3, "past the 3 vector inputs", ""),
     "it is wider than a link": ((*FIRST, "lanes"), lambda _: 17, "at that time or rate", ""),
@@ -86,11 +86,11 @@ def test_a_planted_fault_is_refuted(early, fault):
             outputs(design)
 
 
-def test_a_host_may_not_take_the_room_that_the_rows_need(early):
+def test_a_courier_may_not_take_the_room_that_the_rows_need(early):
     design, proofs = early.design, [certify(part) for part in early.design.parts]
     assert all(np.isfinite(each).all() for each in outputs(design).values())
     for preload in design.preloads:
-        (phase,), site = design.parts[part := design.order[preload.host]].phases, destination(design, preload).site
+        (phase,), site = design.parts[part := design.order[preload.courier]].phases, destination(design, preload).site
         for at, buffer in enumerate(phase.buffers):
             if phase.units[buffer.units[0]].site == site and buffer.name.startswith("A"):
                 depth = design.target.pmu.bytes // (4 * buffer.words)

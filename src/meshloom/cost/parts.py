@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from meshloom.cost.estimate import Estimate, Limit
 from meshloom.cost.graph_bound import lower_bound
-from meshloom.cost.preloads import host_estimates
+from meshloom.cost.preloads import courier_estimates
 from meshloom.design.design import Design
 from meshloom.design.overlap import elapsed
 from meshloom.ir.gemm import Gemm
@@ -17,8 +17,8 @@ from meshloom.ir.graph import Graph
 
 def in_sequence(design: Design, parts: Sequence[Estimate]) -> Estimate:
     """`parts` has an estimate for each of the design's. What does not add up is that of the longest call."""
-    hosts = host_estimates(design, parts)
-    calls = [(call.name, hosts.get(at) or parts[design.order[at]]) for at, (call, _) in enumerate(design.calls)]
+    couriers = courier_estimates(design, parts)
+    calls = [(call.name, couriers.get(at) or parts[design.order[at]]) for at, (call, _) in enumerate(design.calls)]
     each = [estimate for _, estimate in calls]
     longest = max(each, key=lambda estimate: estimate.modeled_cycles)
     source = design.first_graph

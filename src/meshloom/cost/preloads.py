@@ -1,4 +1,4 @@
-"""What preloads add to the calls that host them."""
+"""What preloads add to their couriers."""
 
 from collections.abc import Sequence
 from math import ceil, prod
@@ -34,17 +34,17 @@ def preload_cost(to: PreloadedBuffer, first: int, stop: int, lanes: int, target:
     return PreloadCost(size, size / target.bytes_per_cycle(dram.tier, write=False), cycles + dram.read_latency)
 
 
-def host_estimates(design: Design, parts: Sequence[Estimate]) -> dict[int, Estimate]:
+def courier_estimates(design: Design, parts: Sequence[Estimate]) -> dict[int, Estimate]:
     """By the number of each call that has preloads, from the estimates of the design's `parts`. Their streams are slow
-    enough to leave the host its share of the DRAM, so it ends when it would have, or else when they do."""
+    enough to leave the courier its share of the DRAM, so it ends when it would have, or else when they do."""
     found = {}
-    for host, preloads in design.hosted.items():
-        own, target = parts[design.order[host]], design.target
+    for courier, preloads in design.preloads_by_courier.items():
+        own, target = parts[design.order[courier]], design.target
         assert isinstance(target, Rdu)
         costs = [preload_cost(destination(design, x), x.first, x.stop, x.lanes, target) for x in preloads]
         size, dram_cycles = sum(each.bytes for each in costs), own.dram_cycles + sum(x.dram_cycles for x in costs)
         ends = (preload.delay + cost.cycles for preload, cost in zip(preloads, costs, strict=True))
-        found[host] = replace(
+        found[courier] = replace(
             own,
             modeled_cycles=ceil(max(own.modeled_cycles, dram_cycles, *ends)),
             dram_bytes=own.dram_bytes + size,

@@ -34,7 +34,7 @@ def window_bursts(phase: Phase, words: Mapping[str, int]) -> Counter[str]:
     return total
 
 
-def bursts_ahead(phase: Phase, words: int) -> int:
+def preloaded_bursts(phase: Phase, words: int) -> int:
     """Those of the moves that earlier calls have done for the phase's loaders."""
     total = 0
     for stage in (each for each in phase.stages if each.preloaded):

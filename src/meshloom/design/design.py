@@ -191,11 +191,11 @@ class Design(Record, frozen=True):
         return [(call, self.parts[number]) for call, number in zip(calls, self.order, strict=True)]
 
     @property
-    def hosted(self) -> dict[int, list[Preload]]:
+    def preloads_by_courier(self) -> dict[int, list[Preload]]:
         """The preloads of each call that carries any. A new dictionary each time."""
         found: dict[int, list[Preload]] = {}
         for preload in self.preloads:
-            found.setdefault(preload.host, []).append(preload)
+            found.setdefault(preload.courier, []).append(preload)
         return found
 
     @property
@@ -206,7 +206,7 @@ class Design(Record, frozen=True):
         phases = [len(part.running_phases) for part in self.parts]
         kept = (not phases[then] or (first == then and phases[then] == 1) for first, then in pairwise(self.order))
         cycles = [0, *(0 if each else self.target.reconfigure_cycles for each in kept)][: len(self.order)]
-        for at in {each.host + later for each in self.preloads for later in (0, 1)} - {0}:
+        for at in {each.courier + later for each in self.preloads for later in (0, 1)} - {0}:
             cycles[at] = self.target.reconfigure_cycles
         for shared in self.shared:
             assert isinstance(self.target, Rdu)

@@ -25,7 +25,7 @@ class GemmSchedule(Node, frozen=True):
     Each `band_rows` rows of the grid, or with 0 all of them, make a band, which walks its own stretch of A's rows. So
     its streams keep to their own units of a home. With `lines`, A is a convolution's image, and each band loads it
     from line buffers. With `holds`, each store has its own copy of the epilogue's small operands. The first
-    `b_ahead` blocks of each stream of B are loaded by earlier calls.
+    `b_preloaded` blocks of each stream of B are loaded by earlier calls.
 
     The search puts an array in each numeric field, to describe many schedules at once.
     """
@@ -60,7 +60,7 @@ class GemmSchedule(Node, frozen=True):
     holds: bool = False
     lines: bool = False
     fan_in: int = 0
-    b_ahead: int = 0
+    b_preloaded: int = 0
 
     @property
     def height(self) -> int:

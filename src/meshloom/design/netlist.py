@@ -2,6 +2,7 @@
 
 from meshloom.design.access import Pin
 from meshloom.ir.record import Record
+from meshloom.target.graph import Link
 
 
 class Unit(Record, frozen=True):
@@ -17,7 +18,7 @@ class Route(Record, frozen=True):
     the link that reaches its start, and each leaf's pin meets it at its switch in `exits`."""
 
     entry: int
-    links: tuple[tuple[int, int], ...]
+    links: tuple[Link, ...]
     exits: tuple[int, ...]
 
     @property

@@ -1,4 +1,4 @@
-"""What a design's preloads mean: the boxes that they move, and a host's phase with their streams in it."""
+"""What a design's preloads mean: the boxes that they move, and a courier's phase with their streams in it."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -82,13 +82,13 @@ def destination(design: Design, preload: Preload) -> PreloadedBuffer:
 
 
 def guest_name(preload: Preload, name: str) -> str:
-    """What a buffer or a tensor of the user is called in the host's phase."""
+    """What a buffer or a tensor of the user is called in the courier's phase."""
     return f"{name} of call {preload.user}"
 
 
-def hosting(design: Design, host: int, preloads: Sequence[Preload]) -> Design:
+def with_preloads(design: Design, courier: int, preloads: Sequence[Preload]) -> Design:
     """A call's part with a further stage, after its own, for each of these preloads."""
-    part = design.part_of(host)
+    part = design.part_of(courier)
     (phase,) = part.phases
     units, nets, stages = list(phase.units), list(phase.nets), list(phase.stages)
     buffers, tensors, windows = {each.name: each for each in phase.buffers}, part.tensors_by_name, dict(phase.windows)

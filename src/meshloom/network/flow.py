@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from meshloom import progress
 from meshloom.cost.estimate import Estimate
-from meshloom.cost.preloads import host_estimates
+from meshloom.cost.preloads import courier_estimates
 from meshloom.design.seal import sealed
 from meshloom.errors import BadInput, in_layer, suggest
 from meshloom.ir.network import Network
@@ -62,8 +62,8 @@ def compile_network(
     each = [results[id(part.design)] for part in mapped.parts]
     if design and design.preloads:
         estimates = {id(part.design): part.estimate for part in mapped.parts}
-        for host, estimate in host_estimates(design, [estimates[id(part)] for part in design.parts]).items():
-            each[host] = _hosting(each[host], estimate)
+        for courier, estimate in courier_estimates(design, [estimates[id(part)] for part in design.parts]).items():
+            each[courier] = _as_courier(each[courier], estimate)
     firsts: dict[int, int] = {}
     layers = tuple(
         Layer(call, group, result, firsts.setdefault(id(group.callee), number))
@@ -72,7 +72,7 @@ def compile_network(
     return NetworkResult(network, target, layers, design, certificate, mapped.declined, options.seed, dict(args))
 
 
-def _hosting(alone: Result, estimate: Estimate) -> Result:
+def _as_courier(alone: Result, estimate: Estimate) -> Result:
     """A layer that also loads weights for later ones. What limits it stays the same."""
     row = alone.row
     proof = row.certificate or certify(alone.design)

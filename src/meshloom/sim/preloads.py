@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from meshloom.design.design import Design
-from meshloom.design.preloading import destination, guest_name, hosting, preloaded_buffers
+from meshloom.design.preloading import destination, guest_name, preloaded_buffers, with_preloads
 from meshloom.ir.formats import Array
 from meshloom.sim.machine import Machine
 from meshloom.sim.memory import BufferState
@@ -16,10 +16,10 @@ class Preloading:
         self.design, self.weights = design, weights
         self.left: dict[tuple[int, str], Array] = {}
         """The slots so far, by each buffer's user and its name."""
-        self.hosted = design.hosted
+        self.preloads_by_courier = design.preloads_by_courier
 
     def during(self, call: int) -> "CallPreloading | None":
-        takes_part = call in self.hosted or preloaded_buffers(self.design.part_of(call))
+        takes_part = call in self.preloads_by_courier or preloaded_buffers(self.design.part_of(call))
         return CallPreloading(self, call) if takes_part else None
 
 
@@ -28,8 +28,8 @@ class CallPreloading:
 
     def __init__(self, whole: Preloading, call: int) -> None:
         design = whole.design
-        self._left, self._call, self._preloads = whole.left, call, whole.hosted.get(call, [])
-        self.design = hosting(design, call, self._preloads) if self._preloads else design.part_of(call)
+        self._left, self._call, self._preloads = whole.left, call, whole.preloads_by_courier.get(call, [])
+        self.design = with_preloads(design, call, self._preloads) if self._preloads else design.part_of(call)
         self._own = preloaded_buffers(design.part_of(call))
         names = ((each, destination(design, each).tensor.name) for each in self._preloads)
         self.arguments = {guest_name(x, name): whole.weights(design.calls[x.user][0].reads[name]) for x, name in names}

@@ -4,6 +4,9 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 
+Link = tuple[int, int]
+"""From one switch to another."""
+
 
 @dataclass(frozen=True, slots=True)
 class Site:
@@ -25,7 +28,7 @@ class ResourceGraph:
 
     sites: tuple[Site, ...]
     switches: tuple[tuple[float, float], ...]
-    links: tuple[tuple[int, int], ...]
+    links: tuple[Link, ...]
     capacity: dict[str, int]
     ports: dict[str, dict[str, tuple[int, int]]]
 

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from meshloom.design.blocks import Move
 from meshloom.design.design import Design, Phase, Stage
 from meshloom.design.preload import Preload
-from meshloom.design.preloading import destination, hosting, preloaded_buffers
+from meshloom.design.preloading import destination, preloaded_buffers, with_preloads
 from meshloom.design.program import Loop, Signal, Wait, leaves
 from meshloom.ir.graph import Graph
 from meshloom.target.rdu import Rdu
@@ -34,9 +34,9 @@ def check(design: Design, findings: Findings) -> None:
     if design.parts:
         _check_rows(design)
         _check_room(design, target)
-        for host, preloads in design.hosted.items():
-            with blaming(f"with its preloads, call {host}"):
-                _check_host(design, host, preloads, target, findings)
+        for courier, preloads in design.preloads_by_courier.items():
+            with blaming(f"with its preloads, call {courier}"):
+                _check_courier(design, courier, preloads, target, findings)
         findings.prove("preloads: each row is loaded once before its call, over free wires, and has room until then")
 
 
@@ -65,7 +65,9 @@ def _check_rows(design: Design) -> None:
     """The preloads of each buffer follow one another without a gap, from a tensor that no call changes."""
     loads, calls = defaultdict[tuple[int, str], list[Preload]](list), design.calls
     for each in design.preloads:
-        require(0 <= each.host < each.user < len(calls), f"a preload of '{each.buffer}' does not come before its call")
+        require(
+            0 <= each.courier < each.user < len(calls), f"a preload of '{each.buffer}' does not come before its call"
+        )
         loads[each.user, each.buffer].append(each)
     for user, (call, part) in enumerate(calls):
         for name, to in preloaded_buffers(part).items():
@@ -97,7 +99,7 @@ def _check_room(design: Design, target: Rdu) -> None:
         changes[stop] += [(site, -tensor.bytes / len(sites)) for site in sites]
     for each in design.preloads:
         to = destination(design, each)
-        changes[each.host].append((to.site, (each.stop - each.first) * to.row_bytes))
+        changes[each.courier].append((to.site, (each.stop - each.first) * to.row_bytes))
         changes[each.user].append((to.site, (each.first - each.stop) * to.row_bytes))
     kept = defaultdict[int, float](float)
     for number, (call, part) in enumerate(calls):
@@ -113,15 +115,15 @@ def _check_room(design: Design, target: Rdu) -> None:
                 require(size < target.pmu.bytes + 1, f"during '{call.name}', site {site} holds {size:.0f} bytes")
 
 
-def _check_host(design: Design, host: int, preloads: Sequence[Preload], target: Rdu, findings: Findings) -> None:
+def _check_courier(design: Design, courier: int, preloads: Sequence[Preload], target: Rdu, findings: Findings) -> None:
     """Its configuration is its own, and has the units, ports and links. Only moves into buffers can take turns with a
     preload at a unit's banks."""
-    part, shares = design.part_of(host), (range(x.first, x.first + x.calls) for x in design.shared)
-    require(len(part.phases) == 1 and not any(host in each for each in shares), "is not of one phase of its own")
+    part, shares = design.part_of(courier), (range(x.first, x.first + x.calls) for x in design.shared)
+    require(len(part.phases) == 1 and not any(courier in each for each in shares), "is not of one phase of its own")
     for each in preloads:
         lanes = target.move_lanes(destination(design, each).buffer.precision)
         require(each.delay >= 0 and 0 < each.lanes <= lanes, f"cannot load '{each.buffer}' at that time or rate")
-    whole = hosting(design, host, preloads)
+    whole = with_preloads(design, courier, preloads)
     (phase,), sites = whole.phases, {destination(design, each).site for each in preloads}
     netlist.check(replace(whole, options=replace(whole.options, reserved=())), findings)
     buffers = {each.name for each in phase.buffers if len(each.units) == 1} - whole.tensors_by_name.keys()

@@ -47,7 +47,7 @@ def estimate(design: Design) -> Estimate:
     dram_cycles = ceil(model.dram_cycles)
     stages = _stages(model, phase)
     cells = stages[-2 - s.funnels].cells * model.units.multipliers + stages[-1].cells * model.units.stores
-    ahead = sum(each.rows * each.row_bytes for each in preloaded_buffers(design).values())
+    preloaded = sum(each.rows * each.row_bytes for each in preloaded_buffers(design).values())
     limit, limited_by = _limit(model, phase, dram_cycles)
     return Estimate(
         precision=problem.widest,
@@ -63,7 +63,7 @@ def estimate(design: Design) -> Estimate:
         dram_bytes=round(float(model.dram_bytes)),
         dram_cycles=dram_cycles,
         modeled_cycles=cycles,
-        lower_bound_cycles=lower_bound(problem, ahead),
+        lower_bound_cycles=lower_bound(problem, preloaded),
         bound="dram" if dram_cycles > compute_cycles else "compute",
         limit=limit,
         limited_by=limited_by,
@@ -71,7 +71,9 @@ def estimate(design: Design) -> Estimate:
         flops=2 * gemm.macs * problem.accumulator.is_float,
         operands=tuple(_operand(model, name, phase, wiring) for name in "ABC"),
         gemm=_gemm_row(model),
-        details={"preloaded_bytes": round(float(model.ahead * model.flows["B"].dram_bytes))} if s.b_ahead else {},
+        details={"preloaded_bytes": round(float(model.preloaded * model.flows["B"].dram_bytes))}
+        if s.b_preloaded
+        else {},
     )
 
 
@@ -174,8 +176,8 @@ def _operand(model: Model, name: str, phase: Phase, wiring: Wiring) -> OperandRo
         why += f" It is fetched {copies} times, because a whole K of it does not fit its PMUs."
     else:
         why += f" It is fetched again for each of the {copies} panels of the other operand that take turns on the chip."
-    if name == "B" and s.b_ahead:
-        why += f" Earlier layers load the first {100 * float(model.ahead):.0f}% of it."
+    if name == "B" and s.b_preloaded:
+        why += f" Earlier layers load the first {100 * float(model.preloaded):.0f}% of it."
     if consumers > 1:
         return OperandRow(name, "broadcast", consumers, size, copies, size * copies, saved, added, why)
     return unshared_operand(name, size * copies, copies, why)

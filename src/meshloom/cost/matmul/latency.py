@@ -8,7 +8,7 @@ import numpy as np
 from meshloom.cost.links import chain_latency, move_latency, net_latency
 from meshloom.cost.matmul.homes import busiest_unit, chain
 from meshloom.cost.matmul.problem import Many, MatmulProblem, Tiling, Units
-from meshloom.cost.traffic import bursts_ahead, window_bursts
+from meshloom.cost.traffic import preloaded_bursts, window_bursts
 from meshloom.design.access import Pin
 from meshloom.design.blocks import Move, Product
 from meshloom.design.design import Phase
@@ -152,13 +152,13 @@ def _through_lines(problem: MatmulProblem, phase: Phase, wiring: Wiring) -> int:
 
 def _bursts(problem: MatmulProblem, phase: Phase, s: GemmSchedule) -> dict[str, float]:
     """Of one pass over each operand that is read from its tier, and as "lines" of one pass to fill A's line buffers.
-    So many of those as "busiest" leave one unit. "ahead" is the share of a pass over B that is preloaded."""
+    So many of those as "busiest" leave one unit. "preloaded" is the share of a pass over B that earlier calls load."""
     operands = {name: name.partition(LINES)[0] for name in phase.windows}
     issued = window_bursts(phase, {name: problem.source_words(operands[name]) for name in phase.windows})
     copies = Tiling(problem.gemm, s).copies
     bursts = {operands[name]: count / int(copies.get(name, 1)) for name, count in issued.items()}
-    if s.b_ahead:
-        bursts["ahead"] = bursts_ahead(phase, problem.source_words("B")) / bursts["B"]
+    if s.b_preloaded:
+        bursts["preloaded"] = preloaded_bursts(phase, problem.source_words("B")) / bursts["B"]
     if problem.lines:
         passes = int(copies["A"]) if s.outer_b else 1
         bands = {name: count / passes for name, count in issued.items() if operands[name] == "A"}

@@ -84,10 +84,10 @@ class ProductPlan:
         self.flows = flows(problem, s, tiling, self.units, bursts | latency.bursts)
         if problem.lines:
             self._fill_lines()
-        self._is_ahead = bool(np.any(s.b_ahead))
-        self.ahead = self._share_ahead(runs["B"]) if self._is_ahead else 0
+        self._preloads = bool(np.any(s.b_preloaded))
+        self.preloaded = self._preloaded_share(runs["B"]) if self._preloads else 0
         """The share of a pass over B that earlier calls have loaded."""
-        passes = tiling.copies | {"B": tiling.copies["B"] - self.ahead, "C": 1}
+        passes = tiling.copies | {"B": tiling.copies["B"] - self.preloaded, "C": 1}
         self.dram_bytes = sum(flow.dram_bytes * passes[name] for name, flow in self.flows.items())
         self.dram_cycles = largest(0, *shared_cycles(*((flow, passes[name]) for name, flow in self.flows.items())))
         self._time_steps()
@@ -100,12 +100,12 @@ class ProductPlan:
             + latency.store
         )
 
-    def _share_ahead(self, runs: Runs) -> Many:
+    def _preloaded_share(self, runs: Runs) -> Many:
         s, tile = self.s, runs.first_tile(2, self.tiling.tile_n)
-        tiles, chunks = np.divmod(s.b_ahead, self.tiling.chunks)
+        tiles, chunks = np.divmod(s.b_preloaded, self.tiling.chunks)
         depth = np.maximum(0, chunks * s.groups * s.chunk - s.skip) / self.problem.gemm.k
         whole = np.minimum(1, tiles * tile)
-        return self.latency.bursts.get("ahead") or whole + depth * np.minimum(tile, 1 - whole)
+        return self.latency.bursts.get("preloaded") or whole + depth * np.minimum(tile, 1 - whole)
 
     def _fill_lines(self) -> None:
         """`_lead` is the share of a pass that the line buffers are ahead of the tile that is being loaded."""
@@ -183,7 +183,7 @@ class ProductPlan:
         if self.problem.tiers["A"] == self.problem.tiers["B"]:
             return self.move(outer, inner, result) + self.latency.load
         ways = self.move(outer, 0, result) + self.outer.latency, self.move(0, inner, result) + self.inner.latency
-        return np.maximum(ways[0] * (outer > 0), ways[1] * (inner > 0)) if self._is_ahead else np.maximum(*ways)
+        return np.maximum(ways[0] * (outer > 0), ways[1] * (inner > 0)) if self._preloads else np.maximum(*ways)
 
     def _lined(self, outer: Many, inner: Many) -> Many:
         """When so much of A is loaded, if its loaders wait for the line buffers' first blocks, or for their last."""
@@ -199,10 +199,10 @@ class ProductPlan:
         return np.maximum(primed, last + np.minimum(a, tile) * self._loaders.alone) + self.latency.lines
 
     def _to_load(self, outer: Many, inner: Many) -> tuple[Many, Many]:
-        if not self._is_ahead:
+        if not self._preloads:
             return outer, inner
-        ahead = self.ahead * self.s.outer_b
-        return np.maximum(0, outer - ahead), np.maximum(0, inner - (self.ahead - ahead))
+        preloaded = self.preloaded * self.s.outer_b
+        return np.maximum(0, outer - preloaded), np.maximum(0, inner - (self.preloaded - preloaded))
 
     def time_to(self, outer: Many, inner: Many, result: Many) -> Many:
         """Cycles from the start until each operand has come so many passes far."""

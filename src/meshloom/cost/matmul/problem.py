@@ -100,7 +100,7 @@ class MatmulProblem:
             return 0
         return len(self.options.sites.get(tensor, ())) or self.target.pmus_for(self.tensors[tensor].bytes)
 
-    def room_ahead(self, feeds: Many) -> Many:
+    def preload_room(self, feeds: Many) -> Many:
         """The bytes that earlier calls can leave in each of so many feed buffers of B."""
         sizes = self.options.feed_room.sizes if self.options.feed_room else ()
         return np.array([0, *sizes, 0])[np.minimum(feeds, len(sizes) + 1)]

@@ -45,7 +45,7 @@ class Interpreter(Meter):
         self.shared: dict[str, int] = {}
         self.compiled: dict[str, _Compiled] = {}
 
-    def run_main(self, body: s.Block) -> None:
+    def run_main(self, body: s.Statements) -> None:
         compiler = _StatementCompiler(self, None, {})
         closure = compiler.sequence(body)
         self.shared.update(compiler.scopes[0])
@@ -132,7 +132,7 @@ class _StatementCompiler(ExpressionCompiler):
 
         return steps[0] if len(steps) == 1 else run
 
-    def _block(self, body: s.Block) -> Closure:
+    def _block(self, body: s.Statements) -> Closure:
         self.scopes.append({})
         closure = self.sequence(body)
         self.scopes.pop()

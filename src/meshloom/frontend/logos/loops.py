@@ -16,7 +16,7 @@ from meshloom.ir.limits import WRONG_WAY
 
 BREAK = object()
 
-BlockCompiler = Callable[[s.Block], Closure]
+BlockCompiler = Callable[[s.Statements], Closure]
 
 
 def while_loop(compiler: ExpressionCompiler, node: s.While, block: BlockCompiler) -> Closure:

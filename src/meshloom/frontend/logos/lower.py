@@ -130,11 +130,11 @@ class _LogosLowering:
 
     # Statements.
 
-    def _run(self, body: s.Block) -> None:
+    def _run(self, body: s.Statements) -> None:
         for statement in self.names.until_return(body):
             self._statement(statement)
 
-    def _block(self, body: s.Block, name: str = "", span: Span | None = None, value: Value = NOTHING) -> None:
+    def _block(self, body: s.Statements, name: str = "", span: Span | None = None, value: Value = NOTHING) -> None:
         with self.names.scope():
             if span:
                 self.names.declare(name, value, span)

@@ -74,13 +74,13 @@ class _Parser(ExpressionParser):
         mutable = self.accept("mutable") or self.accept("mut")
         return s.Parameter(name, self.refined_type(), mutable, span)
 
-    def statements(self) -> s.Block:
+    def statements(self) -> s.Statements:
         made: list[s.Stmt] = []
         while self.peek().kind not in ("dedent", "end"):
             made += self._statement()
         return tuple(made)
 
-    def _block(self, may_share_line: bool = False) -> s.Block:
+    def _block(self, may_share_line: bool = False) -> s.Statements:
         self.expect(":")
         with self.nested():
             if may_share_line and self.peek().kind == "word" and not self.peek().starts_line:
@@ -92,13 +92,13 @@ class _Parser(ExpressionParser):
             self.take()
             return body
 
-    def _loop_body(self) -> s.Block:
+    def _loop_body(self) -> s.Statements:
         self.loops += 1
         body = self._block()
         self.loops -= 1
         return body
 
-    def _statement(self) -> s.Block:
+    def _statement(self) -> s.Statements:
         token = self.peek()
         if token.kind != "word":
             raise self.unexpected("a statement")
@@ -112,7 +112,7 @@ class _Parser(ExpressionParser):
         self.accept(".")
         return made
 
-    def _bare(self, span: Span) -> s.Block:
+    def _bare(self, span: Span) -> s.Statements:
         """An assignment or a call, which start with no keyword."""
         first = self.peek()
         if first.key in ("otherwise", "else", "elif"):
@@ -142,7 +142,7 @@ class _Parser(ExpressionParser):
     def _target(self) -> s.Expr:
         return self._checked(self.primary())
 
-    def _let(self, span: Span) -> s.Block:
+    def _let(self, span: Span) -> s.Statements:
         if self.peek(1).kind == "word" and self.peek(1).key != "be" and not self.accept("mutable"):
             self.accept("mut")
         name = self.name()
@@ -154,24 +154,24 @@ class _Parser(ExpressionParser):
             self.expression()
         return s.Let(name, value, type, span), *_refinement(name, type, span)
 
-    def _set(self, span: Span) -> s.Block:
+    def _set(self, span: Span) -> s.Statements:
         target = self._target()
         if self.accept("at"):
             target = s.Operation("item", (target, self.arithmetic()), span)
         self.expect("to")
         return (s.Set(target, self.expression(), False, span),)
 
-    def _step(self, span: Span) -> s.Block:
+    def _step(self, span: Span) -> s.Statements:
         op, target = "+" if self.peek(-1).key == "increase" else "-", self._target()
         self.expect("by")
         return (s.Set(target, s.Operation(op, (target, self.expression()), span), False, span),)
 
-    def _swap(self, span: Span) -> s.Block:
+    def _swap(self, span: Span) -> s.Statements:
         one = self._target()
         self.expect("and")
         return (s.Swap(one, self._target(), span),)
 
-    def _push(self, span: Span) -> s.Block:
+    def _push(self, span: Span) -> s.Statements:
         values = [self.expression()]
         while self.accept(","):
             values.append(self.expression())
@@ -179,14 +179,14 @@ class _Parser(ExpressionParser):
         target = self._target()
         return tuple(s.Push(value, target, span._replace(column=span.column + at)) for at, value in enumerate(values))
 
-    def _pop(self, span: Span) -> s.Block:
+    def _pop(self, span: Span) -> s.Statements:
         self.expect("from")
         return (s.Pop(self._target(), self.name() if self.accept("into") else None, span),)
 
-    def _if(self, span: Span) -> s.Block:
+    def _if(self, span: Span) -> s.Statements:
         condition = self.expression()
         self.accept("then")
-        then, otherwise = self._block(may_share_line=True), s.Block()
+        then, otherwise = self._block(may_share_line=True), s.Statements()
         later = self.peek().span
         if self.accept_any(_ELSE_IF):
             with self.nested():
@@ -195,14 +195,14 @@ class _Parser(ExpressionParser):
             otherwise = self._block(may_share_line=True)
         return (s.If(condition, then, otherwise, span),)
 
-    def _while(self, span: Span) -> s.Block:
+    def _while(self, span: Span) -> s.Statements:
         condition = self.expression()
         if self.accept("( decreasing"):
             self.expression()
             self.expect(")")
         return (s.While(condition, self._loop_body(), span),)
 
-    def _repeat(self, span: Span) -> s.Block:
+    def _repeat(self, span: Span) -> s.Statements:
         if self.sees("forever :"):
             self.take()
             return (s.While(s.Literal(True, span), self._loop_body(), span),)
@@ -218,12 +218,12 @@ class _Parser(ExpressionParser):
         self.expect("to")
         return (s.Count(name, low, self.expression(), self._loop_body(), span),)
 
-    def _break(self, span: Span) -> s.Block:
+    def _break(self, span: Span) -> s.Statements:
         if not self.loops:
             raise BadInput("there is no loop here to Break out of", span)
         return (s.Break(span),)
 
-    def _return(self, span: Span) -> s.Block:
+    def _return(self, span: Span) -> s.Statements:
         following = self.peek()
         is_bare = following.key in (".", "if") or following.kind in ("dedent", "end") or following.starts_line
         leave = s.Return(None if is_bare else self.expression(), span)
@@ -231,21 +231,21 @@ class _Parser(ExpressionParser):
             return (s.If(self.expression(), (leave,), (), span),)
         return (leave,)
 
-    def _show(self, span: Span) -> s.Block:
+    def _show(self, span: Span) -> s.Statements:
         return (s.Show(self.expression(), span),)
 
-    def _assert(self, span: Span) -> s.Block:
+    def _assert(self, span: Span) -> s.Statements:
         self.accept("that")
         return (s.Assert(self.expression(), span),)
 
-    def _ensures(self, span: Span) -> s.Block:
+    def _ensures(self, span: Span) -> s.Statements:
         if self.ensures is None:
             raise BadInput("Ensures belongs in a function; write 'Assert that'", span)
         self.accept("that")
         self.ensures.append(s.Assert(self.expression(), span))
         return ()
 
-    def _call(self, span: Span) -> s.Block:
+    def _call(self, span: Span) -> s.Statements:
         token, args = self.peek(), []
         self.name()
         if self.accept("with"):
@@ -255,7 +255,7 @@ class _Parser(ExpressionParser):
         return (s.Do(self.call(token, tuple(args)), span),)
 
 
-def _refinement(name: str, type: s.Type | None, span: Span) -> s.Block:
+def _refinement(name: str, type: s.Type | None, span: Span) -> s.Statements:
     """The check of `Int where n > 0`. The condition may call the value `it`."""
     if type is None or type.refinement is None:
         return ()
@@ -263,7 +263,7 @@ def _refinement(name: str, type: s.Type | None, span: Span) -> s.Block:
     return (s.If(s.Literal(True, span), check, (), span),)
 
 
-_STATEMENTS: dict[str, Callable[[_Parser, Span], s.Block]] = {
+_STATEMENTS: dict[str, Callable[[_Parser, Span], s.Statements]] = {
     "let": _Parser._let,
     "mut": _Parser._let,
     "set": _Parser._set,

@@ -94,14 +94,14 @@ class Pop(NamedTuple):
 
 class If(NamedTuple):
     condition: Expr
-    then: "Block"
-    otherwise: "Block"
+    then: "Statements"
+    otherwise: "Statements"
     span: Span
 
 
 class While(NamedTuple):
     condition: Expr
-    body: "Block"
+    body: "Statements"
     span: Span
 
 
@@ -109,14 +109,14 @@ class Count(NamedTuple):
     name: str
     low: Expr
     high: Expr
-    body: "Block"
+    body: "Statements"
     span: Span
 
 
 class Each(NamedTuple):
     name: str
     items: Expr
-    body: "Block"
+    body: "Statements"
     span: Span
 
 
@@ -145,7 +145,7 @@ class Do(NamedTuple):
 
 
 Stmt = Let | Set | Swap | Push | Pop | If | While | Count | Each | Break | Return | Show | Assert | Do
-Block = tuple[Stmt, ...]
+Statements = tuple[Stmt, ...]
 
 
 class Parameter(NamedTuple):
@@ -161,7 +161,7 @@ class Definition(NamedTuple):
     name: str
     parameters: tuple[Parameter, ...]
     returns: Type | None
-    body: Block | None
+    body: Statements | None
     ensures: tuple[Assert, ...]
     span: Span
 
@@ -170,7 +170,7 @@ class Definition(NamedTuple):
 class Program:
     functions: dict[str, Definition] = field(default_factory=dict)
     natives: dict[str, Definition] = field(default_factory=dict)
-    main: Block | None = None
+    main: Statements | None = None
 
     def kernel(self, name: str) -> Definition | None:
         """A function to compile. Main is one with no parameters, which returns what its last statement shows."""

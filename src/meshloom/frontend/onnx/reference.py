@@ -8,7 +8,7 @@ from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto, helper
 from meshloom.errors import BadInput
 from meshloom.frontend.onnx import functions
 from meshloom.frontend.onnx.definitions import defined, definition_of
-from meshloom.frontend.onnx.definitions.writer import Definition
+from meshloom.frontend.onnx.definitions.writer import OperatorDefinition
 from meshloom.frontend.onnx.shapes import TensorType, attributes_of
 from meshloom.frontend.onnx.widening import Widening
 from meshloom.ir.formats import Array
@@ -60,7 +60,7 @@ def evaluate(
 
 
 def _by_definition(
-    definition: Definition, node: NodeProto, feeds: Mapping[str, Array], widening: Widening
+    definition: OperatorDefinition, node: NodeProto, feeds: Mapping[str, Array], widening: Widening
 ) -> list[Array]:
     """A definition's constants are float32, so doubles pass through it as that."""
     single = Widening([TensorProto.DOUBLE])

@@ -35,7 +35,7 @@ from meshloom.ir.ops import for_kind
 from meshloom.mapping.cgra.addresses import Address, HeapAccess
 from meshloom.mapping.cgra.dfg import in_order
 from meshloom.mapping.lowering.linear import Forms
-from meshloom.mapping.lowering.nest import Item, Nest, NestLoop, Put, Value, around, inputs
+from meshloom.mapping.lowering.nest import Item, Nest, NestLoop, NestValue, Put, around, inputs
 
 SAMPLED_ABOVE, LONGEST_RUN = 2_000_000, 10_000_000
 """In operations. A count that takes more than the first is sampled. One whose iterations depend on each other cannot
@@ -111,7 +111,7 @@ class AccessCounter:
             stop = max(time for instruction, time in issues if instruction.stops)
             times = {(cell.array, cell.offset, cell.span): time for each, time in issues for cell in each.cells}
             for access, address in self.addresses.items():
-                if isinstance(access, Value) and access.scope and access.scope.number == context.loop:
+                if isinstance(access, NestValue) and access.scope and access.scope.number == context.loop:
                     yield access, max(0, stop - times[address.array, address.offset, access.span]) // context.ii
 
     def _may_miss(self, access: HeapAccess, speculated: set[str]) -> bool:
@@ -131,13 +131,13 @@ class AccessCounter:
             if (item := pending.pop()) in found:
                 continue
             found.add(item)
-            assert isinstance(item, Value | Put | NestLoop)
+            assert isinstance(item, NestValue | Put | NestLoop)
             pending += [*inputs(item), *around(item.scope)]
             if isinstance(item, NestLoop):
                 pending += filter(None, [item.again])
-            elif isinstance(item, Value) and item.op in ("carry", "final"):
+            elif isinstance(item, NestValue) and item.op in ("carry", "final"):
                 pending += [item.detail.value, item.detail.init, item.detail.next]
-            elif isinstance(item, Value) and item.op == "load":
+            elif isinstance(item, NestValue) and item.op == "load":
                 pending += (each for each in self.addresses if isinstance(each, Put) and each.array == item.detail)
         return found
 
@@ -193,7 +193,7 @@ class _CountingFunction:
         found = {access: [ran.scalars[each.name] for each in pair] for access, pair in self.counts.items()}
         return {access: arrived / issued for access, (issued, arrived) in found.items() if issued}
 
-    def _of(self, value: Value) -> Expr:
+    def _of(self, value: NestValue) -> Expr:
         if value.op not in ("const", "argument"):
             return _variable(value)
         number = value.detail if value.op == "const" else self.scalars[value.detail]
@@ -203,7 +203,7 @@ class _CountingFunction:
         """`past` is how many iterations this one is past its loop's last."""
         body: list[Stmt] = []
         for item in self.counter.steps[scope]:
-            if isinstance(item, Value | Put) and item in self.counts:
+            if isinstance(item, NestValue | Put) and item in self.counts:
                 issued, arrived = self.counts[item]
                 happens = scalar("ne", self._of(item.guard), 0) if isinstance(item, Put) else self._inside(item)
                 both = (
@@ -218,7 +218,7 @@ class _CountingFunction:
             elif isinstance(item, Put):
                 store = Store(item.array, (self._address(item),), self._of(item.value), NOWHERE)
                 body.append(_when(scalar("select", past, 0, self._of(item.guard)), store))
-            elif isinstance(item, Value):
+            elif isinstance(item, NestValue):
                 body.append(assignment(_variable(item), self._computed(item)))
         return tuple(body)
 
@@ -226,10 +226,10 @@ class _CountingFunction:
         base, index = map(self._of, access.index if isinstance(access, Put) else access.args)
         return scalar("add", scalar("add", base, index), self.counter.addresses[access].offset)
 
-    def _inside(self, load: Value) -> Expr:
+    def _inside(self, load: NestValue) -> Expr:
         return _below(self._address(load), Const(prod(self.counter.arrays[load.detail].shape)))
 
-    def _computed(self, value: Value) -> Expr:
+    def _computed(self, value: NestValue) -> Expr:
         args = [self._of(each) for each in value.args]
         if value.op == "load":
             loaded = Load(value.detail, (self._address(value),), NOWHERE)
@@ -274,7 +274,7 @@ def _speculated(function: Function) -> set[str]:
 
 
 def _read(items: set[Item]) -> set[str]:
-    return {item.detail for item in items if isinstance(item, Value) and item.op == "load"}
+    return {item.detail for item in items if isinstance(item, NestValue) and item.op == "load"}
 
 
 def _is_serial(items: set[Item]) -> bool:
@@ -285,7 +285,7 @@ def _is_serial(items: set[Item]) -> bool:
     )
 
 
-def _variable(value: Value, prefix: str = "value") -> Var:
+def _variable(value: NestValue, prefix: str = "value") -> Var:
     return Var(f"{prefix}{value.serial}", value.kind)
 
 

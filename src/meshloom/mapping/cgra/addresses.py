@@ -12,10 +12,10 @@ from meshloom.ir.affine import Affine, single
 from meshloom.ir.function import Function
 from meshloom.mapping.cgra.dfg import in_order
 from meshloom.mapping.lowering.linear import Form
-from meshloom.mapping.lowering.nest import Nest, NestLoop, Put, Value, depth, is_access
+from meshloom.mapping.lowering.nest import Nest, NestLoop, NestValue, Put, depth, is_access
 from meshloom.mapping.lowering.values import Values
 
-HeapAccess = Value | Put
+HeapAccess = NestValue | Put
 
 
 class Address(NamedTuple):
@@ -36,12 +36,12 @@ def flatten(function: Function, nest: Nest, values: Values) -> dict[HeapAccess, 
     """
     shapes = {array.name: array.shape for array in function.arrays}
     steps = in_order(nest).steps
-    operands: dict[HeapAccess, tuple[Value, ...]] = {}
+    operands: dict[HeapAccess, tuple[NestValue, ...]] = {}
     addresses: dict[HeapAccess, Address] = {}
     for access in (item for items in steps.values() for item in items if is_access(item)):
         array, index = (access.array, access.index) if isinstance(access, Put) else (access.detail, access.args)
         shape, axes = shapes[array], []
-        built = meant = Affine[Value]()
+        built = meant = Affine[NestValue]()
         for axis, position in enumerate(index):
             form = seen = values.forms.of(position)
             low, high = values.forms.interval(form)
@@ -65,11 +65,11 @@ def flatten(function: Function, nest: Nest, values: Values) -> dict[HeapAccess, 
     return addresses
 
 
-def _outermost_first(form: Form) -> list[Value]:
+def _outermost_first(form: Form) -> list[NestValue]:
     return sorted(form.unknowns, key=lambda term: (depth(term.scope), term.serial))
 
 
-def _sum(form: Form, values: Values, span: Span) -> Value:
+def _sum(form: Form, values: Values, span: Span) -> NestValue:
     """The form without its constant, outer terms first so that their sum leaves the inner loops."""
     total = None
     for term in _outermost_first(form):
@@ -82,7 +82,7 @@ def conflicts(
     accesses: list[HeapAccess], addresses: dict[HeapAccess, Address], loop: NestLoop | None
 ) -> Iterator[tuple[HeapAccess, HeapAccess, int]]:
     """(earlier, later, iterations between) for the accesses of one body that may reach the same element."""
-    symbols = Symbols[Value](lambda term: _definition(term, loop))
+    symbols = Symbols[NestValue](lambda term: _definition(term, loop))
     loops = (loop.index,) if loop else ()
     for first, second in combinations(accesses, 2):
         a, b = addresses[first], addresses[second]
@@ -99,9 +99,9 @@ def conflicts(
                 yield earlier, later, ahead
 
 
-def _definition(term: Value, loop: NestLoop | None) -> TermDefinition:
+def _definition(term: NestValue, loop: NestLoop | None) -> TermDefinition:
     """A context's bounds and the values from outside it are set by the sequencer, so it must suit any."""
     if loop and term is loop.index and loop.bounds:
-        ends = (single(Value("argument", (), "int", loop.span, None)) for _ in loop.bounds)
+        ends = (single(NestValue("argument", (), "int", loop.span, None)) for _ in loop.bounds)
         return TermDefinition(1, "index", tuple(ends), loop.step)
     return TermDefinition(int(loop is not None and term.scope is loop))

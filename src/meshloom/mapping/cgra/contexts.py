@@ -20,7 +20,7 @@ from meshloom.ir.ops import Kind
 from meshloom.mapping.cgra.addresses import Address, HeapAccess, conflicts
 from meshloom.mapping.cgra.dfg import CellInput, Dfg, DfgNode, Precedence, Wire, in_order
 from meshloom.mapping.cgra.scheduler import MAX_TASKS
-from meshloom.mapping.lowering.nest import Assertion, Item, Nest, NestCarry, NestLoop, Put, Value, is_access
+from meshloom.mapping.lowering.nest import Assertion, Item, Nest, NestCarry, NestLoop, NestValue, Put, is_access
 from meshloom.target.cgra import Cgra
 
 LaneChooser = Callable[[NestLoop, list[Item]], set[Item]]
@@ -53,8 +53,8 @@ class ContextCutter:
         ordered = in_order(nest)
         self._steps, self._read = ordered.steps, ordered.uses
         self._made: dict[Item, tuple[Dfg, DfgNode]] = {}
-        self._scalar_of: dict[Value, int] = {}
-        self._carried: dict[Value, Wire] = {}
+        self._scalar_of: dict[NestValue, int] = {}
+        self._carried: dict[NestValue, Wire] = {}
         self.program = self._scope(None)
 
     def _scalar(self, kind: Kind, variable: str = "") -> int:
@@ -66,7 +66,7 @@ class ContextCutter:
             raise BadInput(f"a constant here does not fit the target's {self._target.word_bits} bits", span)
         return constant
 
-    def _fixed(self, value: Value, span: Span) -> Fixed:
+    def _fixed(self, value: NestValue, span: Span) -> Fixed:
         """A value as another context sees it. One that a context makes is captured on first demand."""
         if value.op == "const":
             return Fixed("const", value.detail if value.kind == "float" else self._fitting(value.detail, span))
@@ -77,14 +77,14 @@ class ContextCutter:
             self._tap(self._made[value][0], value, value.span).capture = self._scalar_of[value]
         return Fixed("scalar", self._scalar_of[value])
 
-    def _input(self, dfg: Dfg, value: Value, span: Span) -> CellInput:
+    def _input(self, dfg: Dfg, value: NestValue, span: Span) -> CellInput:
         if value in self._made and self._made[value][0] is dfg:
             return Wire(self._made[value][1])
         if value.op == "index" and value.detail.number == dfg.loop:
             return Fixed("index")
         return self._carried.get(value) or self._fixed(value, span)
 
-    def _tap(self, dfg: Dfg, value: Value, span: Span, fresh: bool = False) -> DfgNode:
+    def _tap(self, dfg: Dfg, value: NestValue, span: Span, fresh: bool = False) -> DfgNode:
         """An instruction of one cycle that gives `value` and captures nothing yet."""
         source = self._input(dfg, value, span)
         if isinstance(source, Wire) and not (fresh or source.distance):
@@ -208,7 +208,7 @@ class ContextCutter:
             nodes, why = (self._made[earlier][1], self._made[later][1]), f"the array {self._addresses[later].array}"
             dfg.orders.append(Precedence(*nodes, distance // dfg.lanes, int(isinstance(earlier, Put)), why))
 
-    def _cell(self, item: Item) -> tuple[CgraCell, tuple[Value, ...]]:
+    def _cell(self, item: Item) -> tuple[CgraCell, tuple[NestValue, ...]]:
         assert not isinstance(item, NestLoop)
         if isinstance(item, Assertion):
             return CgraCell("check", (), item.span, message=item.message), (item.condition,)

@@ -12,7 +12,7 @@ from meshloom.ir.arguments import ArgumentValue
 from meshloom.ir.function import Function
 from meshloom.ir.ops import signed_range
 from meshloom.mapping.cgra.addresses import Address, HeapAccess, conflicts
-from meshloom.mapping.lowering.nest import Item, NestLoop, Put, Value, inputs, is_access, upstream
+from meshloom.mapping.lowering.nest import Item, NestLoop, NestValue, Put, inputs, is_access, upstream
 from meshloom.target.cgra import Cgra
 from meshloom.target.cgra_encoding import PACKED_OPS
 
@@ -78,7 +78,7 @@ class Packing:
         packed = set(items) - sums
         stored_as_is = Counter(item.value for item in packed if isinstance(item, Put))
         for item in (item for item in items if item in packed):
-            if item not in accesses and not (isinstance(item, Value) and item.op in PACKED_OPS):
+            if item not in accesses and not (isinstance(item, NestValue) and item.op in PACKED_OPS):
                 raise _NotPacked(f"line {item.span.line} has an operation with no packed form")
             for value in reads[item]:
                 if value.scope is loop and value not in packed:
@@ -88,14 +88,14 @@ class Packing:
                 raise _NotPacked(f"a value on line {value.span.line or loop.span.line} may need over {self._bits} bits")
         return packed
 
-    def _fits(self, root: Value) -> bool:
-        ranges: dict[Value, Interval] = {}
+    def _fits(self, root: NestValue) -> bool:
+        ranges: dict[NestValue, Interval] = {}
         for value in upstream([root]):
             ranges[value] = self._range(value, [ranges.get(arg, ANY) for arg in value.args])
         least, most = signed_range(self._bits)
         return least <= ranges[root][0] and ranges[root][1] <= most
 
-    def _range(self, value: Value, args: list[Interval]) -> Interval:
+    def _range(self, value: NestValue, args: list[Interval]) -> Interval:
         if value.kind != "int":
             return ANY
         if value.op == "const":

@@ -9,12 +9,12 @@ from typing import NamedTuple
 from meshloom.analysis import dependence
 from meshloom.errors import Span
 from meshloom.mapping.lowering.linear import Form, Forms
-from meshloom.mapping.lowering.nest import Item, NestCarry, NestLoop, Put, Value, around, depth, walk
+from meshloom.mapping.lowering.nest import Item, NestCarry, NestLoop, NestValue, Put, around, depth, walk
 
 
 @dataclass(frozen=True, eq=False)
 class NestAccess:
-    item: Value | Put
+    item: NestValue | Put
     array: str
     index: tuple[Form, ...]
     forms: Forms
@@ -24,7 +24,7 @@ class NestAccess:
         return isinstance(self.item, Put)
 
     @cached_property
-    def reference(self) -> dependence.Subscripts[Value]:
+    def reference(self) -> dependence.Subscripts[NestValue]:
         return dependence.Subscripts(self.index, tuple(loop.index for loop in around(self.item.scope)))
 
     @cached_property
@@ -59,7 +59,7 @@ def accesses(items: Iterable[Item], forms: Forms) -> Iterator[NestAccess]:
     for item in items:
         if isinstance(item, Put):
             yield NestAccess(item, item.array, tuple(map(forms.of, item.index)), forms)
-        elif isinstance(item, Value) and item.op == "load":
+        elif isinstance(item, NestValue) and item.op == "load":
             yield NestAccess(item, item.detail, tuple(map(forms.of, item.args)), forms)
 
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from meshloom.analysis.symbols import PIECEWISE, Symbols, TermDefinition
 from meshloom.ir.affine import Affine, combine, single
-from meshloom.mapping.lowering.nest import NestLoop, Value, around, depth, upstream
+from meshloom.mapping.lowering.nest import NestLoop, NestValue, around, depth, upstream
 
-Form = Affine[Value]
+Form = Affine[NestValue]
 """A term is a loop's index, or any value that is not affine."""
 
 _LARGEST = 2**40
@@ -19,31 +19,31 @@ def on_indexes(form: Form) -> bool:
     return all(term.op == "index" for term in form.unknowns)
 
 
-def is_data_in(term: Value, loop: NestLoop) -> bool:
+def is_data_in(term: NestValue, loop: NestLoop) -> bool:
     """Whether a term changes inside the loop, and is no index."""
     return term.op != "index" and loop in around(term.scope)
 
 
-class Forms(Symbols[Value]):
+class Forms(Symbols[NestValue]):
     """Affine forms under the `fixed` arguments."""
 
     def __init__(self, fixed: Mapping[str, int]) -> None:
         super().__init__(self._defined)
         self._fixed = fixed
-        self._forms: dict[Value, Form] = {}
-        self._names: dict[Value, str] = {}
+        self._forms: dict[NestValue, Form] = {}
+        self._names: dict[NestValue, str] = {}
         self.answers: dict[tuple[str, str, int, bool], int | None] = {}
         """What the dependence tests have said of two patterns of access."""
         self.hindered: dict[tuple[NestLoop, bool], Any] = {}
         """What they have found to keep a loop in order."""
 
-    def of(self, value: Value) -> Form:
+    def of(self, value: NestValue) -> Form:
         if value not in self._forms:
             for each in upstream([value], lambda each: each not in self._forms):
                 self._forms[each] = self._make(each)
         return self._forms[value]
 
-    def _make(self, value: Value) -> Form:
+    def _make(self, value: NestValue) -> Form:
         args = [self._forms[arg] for arg in value.args]
         form = None
         if value.op == "const" and value.kind == "int":
@@ -58,7 +58,7 @@ class Forms(Symbols[Value]):
             return single(value)
         return form
 
-    def _defined(self, term: Value) -> TermDefinition:
+    def _defined(self, term: NestValue) -> TermDefinition:
         if term.op == "index":
             return TermDefinition(depth(term.scope), "index", tuple(map(self.of, term.detail.bounds)), term.detail.step)
         if term.op in PIECEWISE:
@@ -69,7 +69,7 @@ class Forms(Symbols[Value]):
         """The same for equal forms in equal loops, however often those are lowered."""
         return "".join(f"{each}*{self.name(term)}+" for term, each in form.terms) + str(form.const)
 
-    def name(self, term: Value) -> str:
+    def name(self, term: NestValue) -> str:
         if term not in self._names:
             known = self.definition(term)
             what = f"{known.op}({','.join(map(self.text, known.args))};{known.step})" if known.op else term.serial

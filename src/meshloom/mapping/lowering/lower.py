@@ -11,12 +11,12 @@ from meshloom.ir.precision import Precision
 from meshloom.mapping.lowering import nest
 from meshloom.mapping.lowering.dependence import accesses
 from meshloom.mapping.lowering.linear import Forms
-from meshloom.mapping.lowering.nest import Assertion, Item, Nest, NestLoop, Put, Value, upstream
+from meshloom.mapping.lowering.nest import Assertion, Item, Nest, NestLoop, NestValue, Put, upstream
 from meshloom.mapping.lowering.order import pruned
 from meshloom.mapping.lowering.reductions import Spread, new_carry, results
 from meshloom.mapping.lowering.values import Values
 
-Env = dict[str, Value]
+Env = dict[str, NestValue]
 
 
 def lower(function: Function, fixed: Mapping[str, int], spread: Spread | None = None) -> Nest:
@@ -68,12 +68,12 @@ class _Walker:
         self.scope: NestLoop | None = None
         self.number = first_loop
         self.versions: Counter[str] = Counter()
-        self.loads: dict[tuple[object, ...], Value] = {}
+        self.loads: dict[tuple[object, ...], NestValue] = {}
 
-    def variable(self, env: Env, name: str, kind: Kind) -> Value:
+    def variable(self, env: Env, name: str, kind: Kind) -> NestValue:
         return env.get(name) or self.values.const(0.0 if kind == "float" else 0)
 
-    def expression(self, expression: Expr, env: Env) -> Value:
+    def expression(self, expression: Expr, env: Env) -> NestValue:
         match expression:
             case Const():
                 return self.values.const(expression.value)
@@ -85,18 +85,18 @@ class _Walker:
             case Load():
                 return self._load(expression, tuple(self.expression(each, env) for each in expression.index))
 
-    def _load(self, load: Load, index: tuple[Value, ...]) -> Value:
+    def _load(self, load: Load, index: tuple[NestValue, ...]) -> NestValue:
         kind: Kind = "float" if load.array in self.floats else "int"
         if load.array not in self.written:
             return self.values.node("load", index, kind, load.span, load.array)
         key = load.array, index, self.versions[load.array], self.scope
         if key not in self.loads:
             carries = frozenset().union(*(each.carries for each in index))
-            self.loads[key] = Value("load", index, kind, load.span, self.scope, load.array, carries)
+            self.loads[key] = NestValue("load", index, kind, load.span, self.scope, load.array, carries)
             self.items.append(self.loads[key])
         return self.loads[key]
 
-    def block(self, body: tuple[Stmt, ...], env: Env, path: Value, live: set[str]) -> Env:
+    def block(self, body: tuple[Stmt, ...], env: Env, path: NestValue, live: set[str]) -> Env:
         """Runs `body` where `path` is not 0. `live` are the variables that are read after it."""
         if path.constant == 0:
             self.number += len(walk.loops(body))
@@ -125,7 +125,7 @@ class _Walker:
                         env |= self._loop(statement, read, env, path, later)
         return env
 
-    def _branch(self, branch: If, condition: Value, env: Env, path: Value, live: set[str]) -> Env:
+    def _branch(self, branch: If, condition: NestValue, env: Env, path: NestValue, live: set[str]) -> Env:
         select, span = self.values.select, branch.span
         taken, skipped = select(path, condition, self.false, span), select(condition, self.false, path, span)
         start = len(self.items)
@@ -141,15 +141,15 @@ class _Walker:
             env[name] = select(condition, chosen, other, span)
         return env
 
-    def _loop(self, source: For | While, read: list[Value], env: Env, path: Value, live: set[str]) -> Env:
+    def _loop(self, source: For | While, read: list[NestValue], env: Env, path: NestValue, live: set[str]) -> Env:
         inner, span = dict(env), source.span
         if isinstance(source, For):
             loop = NestLoop(self.number, self.scope, path, span, tuple(read), source.step)
             carries = frozenset().union(*(bound.carries for bound in read))
-            inner[source.var] = loop.index = Value("index", (), "int", span, loop, loop, carries)
+            inner[source.var] = loop.index = NestValue("index", (), "int", span, loop, loop, carries)
         else:
             loop = NestLoop(self.number, self.scope, self.values.select(path, read[0], self.false, span), span)
-            loop.index = Value("iteration", (), "int", span, loop)
+            loop.index = NestValue("iteration", (), "int", span, loop)
         if loop.guard.constant == 0 or self.values.forms.values(loop) == range(0):
             self.number += len(walk.loops([source]))
             return {}

@@ -16,7 +16,7 @@ _serials = count()
 
 
 @dataclass(eq=False, repr=False, slots=True)
-class Value:
+class NestValue:
     """An operation of `ir.ops.OPS` on `args`, or one of these, with its `detail`:
 
     "const" (the number), "argument" (its name), "index" (the `NestLoop`), "carry" and "final" (the `NestCarry`),
@@ -27,7 +27,7 @@ class Value:
     """
 
     op: str
-    args: tuple["Value", ...]
+    args: tuple["NestValue", ...]
     kind: Kind
     span: Span
     scope: "NestLoop | None"
@@ -45,9 +45,9 @@ class Put:
     """A store, unless `guard` is 0."""
 
     array: str
-    index: tuple[Value, ...]
-    value: Value
-    guard: Value
+    index: tuple[NestValue, ...]
+    value: NestValue
+    guard: NestValue
     span: Span
     scope: "NestLoop | None"
 
@@ -56,7 +56,7 @@ class Put:
 class Assertion:
     """Stops the run with `message` when `condition` is 0."""
 
-    condition: Value
+    condition: NestValue
     message: str
     span: Span
 
@@ -70,12 +70,12 @@ class NestCarry:
 
     variable: str
     loop: "NestLoop"
-    init: Value
+    init: NestValue
     role: Literal["variable", "partial", "stamp"] = "variable"
     spreads: bool = False
-    value: Value = field(init=False)
-    next: Value = field(init=False)
-    final: Value = field(init=False)
+    value: NestValue = field(init=False)
+    next: NestValue = field(init=False)
+    final: NestValue = field(init=False)
 
 
 @dataclass(eq=False, repr=False)
@@ -85,22 +85,22 @@ class NestLoop:
 
     number: int
     scope: "NestLoop | None"
-    guard: Value
+    guard: NestValue
     span: Span
-    bounds: tuple[Value, ...] = ()
+    bounds: tuple[NestValue, ...] = ()
     step: int = 1
-    again: Value | None = None
+    again: NestValue | None = None
     carries: list[NestCarry] = field(default_factory=list)
     body: list["Item"] = field(default_factory=list)
-    index: Value = field(init=False)
+    index: NestValue = field(init=False)
 
     @property
-    def recurring(self) -> list[Value]:
+    def recurring(self) -> list[NestValue]:
         """What starts its carries, moves them on, and decides whether it goes on."""
         return [*(value for each in self.carries for value in (each.init, each.next)), *filter(None, [self.again])]
 
 
-Item = Value | Put | Assertion | NestLoop
+Item = NestValue | Put | Assertion | NestLoop
 
 
 @dataclass(frozen=True)
@@ -109,7 +109,7 @@ class Nest:
     `order.ordered` adds the cells. `fixed` are the arguments that bounds and indexes take as constants."""
 
     body: list[Item]
-    outputs: dict[str, Value]
+    outputs: dict[str, NestValue]
     fixed: dict[str, int]
 
     @property
@@ -118,8 +118,8 @@ class Nest:
         return [item for item in self.body if isinstance(item, NestLoop)]
 
 
-def is_access(item: Item) -> TypeGuard[Value | Put]:
-    return isinstance(item, Put) or (isinstance(item, Value) and item.op == "load")
+def is_access(item: Item) -> TypeGuard[NestValue | Put]:
+    return isinstance(item, Put) or (isinstance(item, NestValue) and item.op == "load")
 
 
 def around(scope: NestLoop | None) -> list[NestLoop]:
@@ -143,10 +143,10 @@ def loops(body: Iterable[Item]) -> list[NestLoop]:
     return [item for item in walk(body) if isinstance(item, NestLoop)]
 
 
-def inputs(item: Item) -> tuple[Value, ...]:
+def inputs(item: Item) -> tuple[NestValue, ...]:
     """What an item reads. For a loop that is what starts it, without its carries and body."""
     match item:
-        case Value():
+        case NestValue():
             return item.args
         case Put():
             return (*item.index, item.value, item.guard)
@@ -155,9 +155,9 @@ def inputs(item: Item) -> tuple[Value, ...]:
     return (*item.bounds, item.guard)
 
 
-def upstream(roots: Iterable[Value], keep: Callable[[Value], bool] = lambda value: True) -> list[Value]:
+def upstream(roots: Iterable[NestValue], keep: Callable[[NestValue], bool] = lambda value: True) -> list[NestValue]:
     """The roots and their operands, as far as `keep` holds, each after those that it reads."""
-    found: set[Value] = set()
+    found: set[NestValue] = set()
     pending = list(roots)
     while pending:
         value = pending.pop()

@@ -4,11 +4,22 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 
 from meshloom.mapping.lowering.linear import Forms
-from meshloom.mapping.lowering.nest import Assertion, Item, Nest, NestCarry, NestLoop, Put, Value, around, inputs, walk
+from meshloom.mapping.lowering.nest import (
+    Assertion,
+    Item,
+    Nest,
+    NestCarry,
+    NestLoop,
+    NestValue,
+    Put,
+    around,
+    inputs,
+    walk,
+)
 
 CELL_FREE = frozenset({"const", "argument", "index", "carry", "final", "instance"})
 """Values that take no cell."""
-Relayed = Mapping[tuple[Item, Value], Value]
+Relayed = Mapping[tuple[Item, NestValue], NestValue]
 """The copy that an access reads in place of an operand."""
 
 _FUSED = {"add": ("mul", "mac"), "fadd": ("fmul", "fmac")}
@@ -34,7 +45,7 @@ def pruned(nest: Nest) -> Nest:
         pending += inputs(item)
         if isinstance(item, NestLoop):
             pending += [*around(item.scope), *([item.again] if item.again else [])]
-        elif isinstance(item, Value) and item.op in ("carry", "final"):
+        elif isinstance(item, NestValue) and item.op in ("carry", "final"):
             live.add(item.detail)
             pending += [item.detail.loop, item.detail.init, item.detail.next]
 
@@ -57,15 +68,15 @@ class Ordered:
     def __init__(
         self,
         body: list[Item],
-        outputs: Iterable[Value],
+        outputs: Iterable[NestValue],
         forms: Forms | None,
         fuse: bool,
         relayed: Relayed | None = None,
     ) -> None:
         self._forms, self._relayed = forms, relayed or {}
-        self._fused: dict[Value, tuple[str, tuple[Value, ...]]] = {}
+        self._fused: dict[NestValue, tuple[str, tuple[NestValue, ...]]] = {}
         self._effects = set(walk(body))
-        self._reads: dict[Item, list[Value]] = {}
+        self._reads: dict[Item, list[NestValue]] = {}
         self._order(body, roots := list(outputs))
         if fuse:
             self._fuse()
@@ -76,23 +87,23 @@ class Ordered:
         """Whether the item keeps its place in the source's order."""
         return item in self._effects
 
-    def operation(self, value: Value) -> tuple[str, tuple[Value, ...]]:
+    def operation(self, value: NestValue) -> tuple[str, tuple[NestValue, ...]]:
         return self._fused.get(value, (value.op, value.args))
 
-    def delivered(self, item: Item, value: Value) -> Value:
+    def delivered(self, item: Item, value: NestValue) -> NestValue:
         return self._relayed.get((item, value), value)
 
-    def reads(self, item: Item) -> list[Value]:
+    def reads(self, item: Item) -> list[NestValue]:
         """The values that an item takes as operands."""
         if item not in self._reads:
             self._reads[item] = [self.delivered(item, value) for value in self._operands(item)]
         return self._reads[item]
 
-    def _operands(self, item: Item) -> list[Value]:
+    def _operands(self, item: Item) -> list[NestValue]:
         match item:
-            case Value(op="load"):
+            case NestValue(op="load"):
                 return self._terms(item.args)
-            case Value():
+            case NestValue():
                 return list(self.operation(item)[1])
             case Put():
                 return [*self._terms(item.index), item.value, item.guard]
@@ -100,12 +111,12 @@ class Ordered:
                 return [*self._terms(item.bounds), item.guard]
         return [item.condition]
 
-    def _terms(self, values: tuple[Value, ...]) -> list[Value]:
+    def _terms(self, values: tuple[NestValue, ...]) -> list[NestValue]:
         return [term for value in values for term in (self._forms.of(value).unknowns if self._forms else [value])]
 
-    def _order(self, body: list[Item], outputs: list[Value]) -> None:
+    def _order(self, body: list[Item], outputs: list[NestValue]) -> None:
         self.steps: dict[NestLoop | None, list[Item]] = {None: []}
-        self.uses: Counter[Value] = Counter()
+        self.uses: Counter[NestValue] = Counter()
         self._block(body, None)
         self._need(outputs)
 
@@ -119,7 +130,7 @@ class Ordered:
                 self._need([*(carry.next for carry in item.carries), *([item.again] if item.again else [])])
             self.steps[scope].append(item)
 
-    def _need(self, roots: list[Value]) -> None:
+    def _need(self, roots: list[NestValue]) -> None:
         """Depth first, so that a value is used soon after it is made."""
         pending = [(root, False) for root in reversed(roots)]
         while pending:

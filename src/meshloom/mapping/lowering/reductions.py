@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from meshloom.errors import Span
 from meshloom.ir.ops import IDENTITIES, for_kind, identity
-from meshloom.mapping.lowering.nest import NestCarry, NestLoop, Value, inputs, loops, upstream, walk
+from meshloom.mapping.lowering.nest import NestCarry, NestLoop, NestValue, inputs, loops, upstream, walk
 from meshloom.mapping.lowering.values import Values
 
 T = TypeVar("T")
@@ -29,17 +29,17 @@ class Spread:
     instances: Mapping[int, int] = field(default_factory=dict)
 
 
-def new_carry(variable: str, loop: NestLoop, init: Value, span: Span) -> NestCarry:
+def new_carry(variable: str, loop: NestLoop, init: NestValue, span: Span) -> NestCarry:
     carry = NestCarry(variable, loop, init)
-    carry.value = carry.next = Value("carry", (), init.kind, span, loop, carry, frozenset([carry]))
-    carry.final = Value("final", (), init.kind, span, loop.scope, carry)
+    carry.value = carry.next = NestValue("carry", (), init.kind, span, loop, carry, frozenset([carry]))
+    carry.final = NestValue("final", (), init.kind, span, loop.scope, carry)
     loop.carries.append(carry)
     return carry
 
 
-def results(loop: NestLoop, values: Values, spread: Spread | None) -> dict[str, Value]:
+def results(loop: NestLoop, values: Values, spread: Spread | None) -> dict[str, NestValue]:
     """Each carried variable after the loop. With a `spread`, its reductions are rewritten."""
-    found: dict[str, Value] = {}
+    found: dict[str, NestValue] = {}
     rewriter = _Rewriter(loop, values, spread) if spread and loop.bounds else None
     partials = rewriter.partials() if rewriter else []
     groups = rewriter.keyed() if rewriter else []
@@ -67,8 +67,8 @@ class _ConditionalCarries:
     """Carries that take these values on one `condition`. The iteration with the `best` ("min" or "max") `key` wins,
     or else the last."""
 
-    carries: dict[NestCarry, Value]
-    condition: Value
+    carries: dict[NestCarry, NestValue]
+    condition: NestValue
     key: NestCarry | None = None
     best: str = ""
 
@@ -86,10 +86,10 @@ class _Rewriter:
         others = (other.next.carries for other in self.loop.carries if other not in carries)
         return self.observed.union(*others).isdisjoint(carries)
 
-    def _identity(self, op: str) -> Value:
+    def _identity(self, op: str) -> NestValue:
         return self.values.const(identity(op, self.spread.width))
 
-    def partials(self) -> list[tuple[NestCarry, str, Value]]:
+    def partials(self) -> list[tuple[NestCarry, str, NestValue]]:
         """Restarts each plain reduction from its identity. Gives its operation and its former start.
 
         A float product keeps its order: ordinary factors on one lane can overflow where the whole does not.
@@ -110,7 +110,7 @@ class _Rewriter:
         """The last values and arg-bests. Those that lanes or instances will keep apart are returned."""
         if self.loop.step < 0 or self.values.forms.of(self.loop.bounds[0]).terms:
             return []
-        together: dict[Value, dict[NestCarry, Value]] = {}
+        together: dict[NestValue, dict[NestCarry, NestValue]] = {}
         for carry in self.loop.carries:
             if assignment := self._assignment(carry):
                 together.setdefault(assignment[0], {})[carry] = assignment[1]
@@ -121,10 +121,10 @@ class _Rewriter:
                 carry.spreads = True
         return found if self.lanes > 1 or self.spread.instances.get(self.loop.number, 1) > 1 else []
 
-    def _assignment(self, carry: NestCarry) -> tuple[Value, Value] | None:
+    def _assignment(self, carry: NestCarry) -> tuple[NestValue, NestValue] | None:
         """The condition on which a carry takes a value that no carry feeds, and that value, if it otherwise stays."""
         select, always = self.values.select, self.values.const(1)
-        known: dict[Value, tuple[Value, Value | None]] = {carry.value: (self.values.const(0), None)}
+        known: dict[NestValue, tuple[NestValue, NestValue | None]] = {carry.value: (self.values.const(0), None)}
         for value in upstream([carry.next], lambda each: carry in each.carries):
             if value.op.endswith("select"):
                 test, span = value.args[0], value.span
@@ -134,7 +134,7 @@ class _Rewriter:
         condition, taken = known.get(carry.next, (always, carry.next))
         return (condition, taken) if taken and taken.carries.isdisjoint(self.loop.carries) else None
 
-    def _group(self, taken: dict[NestCarry, Value], condition: Value) -> _ConditionalCarries | None:
+    def _group(self, taken: dict[NestCarry, NestValue], condition: NestValue) -> _ConditionalCarries | None:
         """A condition that reads a carry must ask, beside guards that read none, that a value beat it strictly."""
         test = condition
         while test.op == "select" and 0 in (test.args[1].constant, test.args[2].constant):
@@ -153,24 +153,24 @@ class _Rewriter:
                     return _ConditionalCarries(taken, condition, key, best)
         return None
 
-    def _fold(self, op: str, args: tuple[Value, ...], span: Span) -> Value:
+    def _fold(self, op: str, args: tuple[NestValue, ...], span: Span) -> NestValue:
         if self.lanes == 1:
             return args[-1]
         return self.values.node("fold", args, args[-1].kind, span, (op, self.lanes))
 
-    def instances(self, value: Value) -> list[Value]:
+    def instances(self, value: NestValue) -> list[NestValue]:
         if self.loop.number not in self.spread.instances:
             return [value]
         numbers = range(self.spread.instances[self.loop.number])
         return [self.values.node("instance", (value,), value.kind, value.span, number) for number in numbers]
 
-    def merged(self, carry: NestCarry, op: str, init: Value) -> Value:
+    def merged(self, carry: NestCarry, op: str, init: NestValue) -> NestValue:
         span = carry.next.span
         level = self.instances(self._fold(op, (carry.final,), span))
         total = _by_pairs(level, lambda *pair: self.values.apply(op, pair, span))
         return total if init is self._identity(op) else self.values.apply(op, (init, total), span)
 
-    def winners(self, group: _ConditionalCarries) -> dict[str, Value]:
+    def winners(self, group: _ConditionalCarries) -> dict[str, NestValue]:
         """A group's variables from the lane, and then the instance, whose iteration wins."""
         values, span = self.values, next(iter(group.carries)).value.span
         for carry, taken in group.carries.items():
@@ -205,8 +205,8 @@ class _Rewriter:
         return stamp
 
     def _better(
-        self, group: _ConditionalCarries, stamp: NestCarry, pair: list[dict[NestCarry, Value]], span: Span
-    ) -> dict[NestCarry, Value]:
+        self, group: _ConditionalCarries, stamp: NestCarry, pair: list[dict[NestCarry, NestValue]], span: Span
+    ) -> dict[NestCarry, NestValue]:
         first, second = pair
         apply = self.values.apply
         if key := group.key:
@@ -227,9 +227,9 @@ def _by_pairs(level: list[T], combine: Callable[[T, T], T]) -> T:
     return level[0]
 
 
-def update_of(carry: NestCarry, values: Values, width: int) -> tuple[str, Value] | None:
+def update_of(carry: NestCarry, values: Values, width: int) -> tuple[str, NestValue] | None:
     """The `op` and the `x` for which the carry's next value is op(carry, x), if there are such."""
-    known: dict[Value, tuple[str, Value | None]] = {carry.value: ("", None)}
+    known: dict[NestValue, tuple[str, NestValue | None]] = {carry.value: ("", None)}
     for value in upstream([carry.next], lambda each: carry in each.carries):
         if step := _step(value, known, carry, values, width):
             known[value] = step
@@ -238,8 +238,8 @@ def update_of(carry: NestCarry, values: Values, width: int) -> tuple[str, Value]
 
 
 def _step(
-    value: Value, known: dict[Value, tuple[str, Value | None]], carry: NestCarry, values: Values, width: int
-) -> tuple[str, Value] | None:
+    value: NestValue, known: dict[NestValue, tuple[str, NestValue | None]], carry: NestCarry, values: Values, width: int
+) -> tuple[str, NestValue] | None:
     op, args = _as_extreme(value) or (value.op, value.args)
     dependent = [arg for arg in args if carry in arg.carries]
     if not dependent or any(arg not in known for arg in dependent):
@@ -266,7 +266,7 @@ def _step(
     return reducing, values.apply(op, (before or values.const(identity(reducing, width)), operand), value.span)
 
 
-def _as_extreme(value: Value) -> tuple[str, tuple[Value, ...]] | None:
+def _as_extreme(value: NestValue) -> tuple[str, tuple[NestValue, ...]] | None:
     """A select between the two sides of its own comparison, as a minimum or a maximum. The side that it takes when
     the comparison fails comes first."""
     if not value.op.endswith("select") or value.args[0].op not in _ORDERS:

@@ -8,7 +8,7 @@ from meshloom.analysis.intervals import of_order
 from meshloom.errors import Span
 from meshloom.ir.ops import COMPARISONS, OPS, Kind, for_kind
 from meshloom.mapping.lowering.linear import Forms
-from meshloom.mapping.lowering.nest import NestLoop, Value, depth
+from meshloom.mapping.lowering.nest import NestLoop, NestValue, depth
 
 _NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "or": 0, "xor": 0, "and": -1, "shl": 0, "shr": 0, "div": 1, "floordiv": 1}
 """A second operand that leaves the first as it is."""
@@ -19,37 +19,37 @@ _LARGEST = 2**63
 class Values:
     def __init__(self, fixed: Mapping[str, int]) -> None:
         self.forms = Forms(fixed)
-        self._shared: dict[tuple[Any, ...], Value] = {}
+        self._shared: dict[tuple[Any, ...], NestValue] = {}
 
     def node(
         self,
         op: str,
-        args: tuple[Value, ...],
+        args: tuple[NestValue, ...],
         kind: Kind,
         span: Span,
         detail: Any = None,
         scope: NestLoop | None = None,
-    ) -> Value:
+    ) -> NestValue:
         """The one value with this operation and these operands, in the outermost loop that can hold it."""
         key = op, args, kind, repr(detail), scope
         if key not in self._shared:
             scope = max((scope, *(arg.scope for arg in args)), key=depth)
             carries = frozenset().union(*(arg.carries for arg in args))
-            self._shared[key] = Value(op, args, kind, span, scope, detail, carries)
+            self._shared[key] = NestValue(op, args, kind, span, scope, detail, carries)
         return self._shared[key]
 
-    def const(self, number: int | float) -> Value:
+    def const(self, number: int | float) -> NestValue:
         if isinstance(number, float):
             return self.node("const", (), "float", Span(), number)
         return self.node("const", (), "int", Span(), int(number))
 
-    def argument(self, name: str, kind: Kind) -> Value:
+    def argument(self, name: str, kind: Kind) -> NestValue:
         return self.node("argument", (), kind, Span(), name)
 
-    def select(self, condition: Value, chosen: Value, other: Value, span: Span) -> Value:
+    def select(self, condition: NestValue, chosen: NestValue, other: NestValue, span: Span) -> NestValue:
         return self.apply(for_kind("select", chosen.kind), (condition, chosen, other), span)
 
-    def apply(self, op: str, args: tuple[Value, ...], span: Span) -> Value:
+    def apply(self, op: str, args: tuple[NestValue, ...], span: Span) -> NestValue:
         operation = OPS[op]
         if op in ("select", "fselect"):
             return self._chosen(*args) or self.node(op, args, operation.gives, span)
@@ -60,7 +60,7 @@ class Values:
             args = tuple(sorted(args, key=lambda arg: (arg.op == "const", arg.serial)))
         return self._simpler(op, args, span) or self.node(op, args, operation.gives, span)
 
-    def _folded(self, op: str, args: tuple[Value, ...]) -> Value | None:
+    def _folded(self, op: str, args: tuple[NestValue, ...]) -> NestValue | None:
         """Float arithmetic is left to the cells, which round it."""
         if OPS[op].takes.strip("i") and op != "fneg":
             return None
@@ -70,14 +70,14 @@ class Values:
             return None
         return self.const(number) if -_LARGEST <= number < _LARGEST else None
 
-    def _chosen(self, condition: Value, chosen: Value, other: Value) -> Value | None:
+    def _chosen(self, condition: NestValue, chosen: NestValue, other: NestValue) -> NestValue | None:
         if condition.op == "const":
             return chosen if condition.detail else other
         if condition.op in COMPARISONS and chosen.kind == "int" and (chosen.constant, other.constant) == (1, 0):
             return condition
         return chosen if chosen is other else None
 
-    def _simpler(self, op: str, args: tuple[Value, ...], span: Span) -> Value | None:
+    def _simpler(self, op: str, args: tuple[NestValue, ...], span: Span) -> NestValue | None:
         if op in ("lt", "le"):
             left, right = map(self.forms.of, args)
             # Terms that cancel must be bounded too, or the comparison would be another one at a fixed width.

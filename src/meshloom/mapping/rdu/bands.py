@@ -15,10 +15,8 @@ from meshloom.design.netlist import Net, Route, Unit
 from meshloom.design.shared_phase import Barrier, SharedPhase
 from meshloom.errors import exhausted
 from meshloom.ir.record import by_identity
-from meshloom.target.graph import ResourceGraph
+from meshloom.target.graph import Link, ResourceGraph
 from meshloom.target.rdu import Rdu
-
-Link = tuple[int, int]
 
 
 def usable_rows(target: Rdu) -> int:

@@ -1,7 +1,7 @@
 """Loads the weights of a product that waits for the DRAM during earlier calls that leave it idle.
 
 They go straight into the product's feed buffers, which lie in the spare room of memory units that the calls in between
-use for other things. Those calls keep their designs, and a host only gains streams on wires that it left free. The
+use for other things. Those calls keep their designs, and a courier only gains streams on wires that it left free. The
 product is mapped again, with its feeds on the units that have room for longest.
 """
 
@@ -20,10 +20,10 @@ from meshloom.design.seal import sealed
 from meshloom.ir.formats import Array
 from meshloom.ir.graph import Call, Graph
 from meshloom.ir.workload import FeedRoom
-from meshloom.mapping.rdu.matmul.build import with_blocks_ahead
+from meshloom.mapping.rdu.matmul.build import with_preloaded_blocks
 from meshloom.mapping.rdu.preloads import site_bytes
 from meshloom.pipeline import families
-from meshloom.pipeline.graphs.hosts import PreloadHost, dealt
+from meshloom.pipeline.graphs.couriers import Courier, dealt
 from meshloom.pipeline.graphs.parts import MappedPart, PartMapper, PartRequest
 from meshloom.pipeline.graphs.tiers import lifetimes
 from meshloom.target.rdu import Rdu
@@ -31,15 +31,15 @@ from meshloom.target.rdu import Rdu
 WORTH_SHARE, WORTH_CONFIGURATIONS = 0.012, 4
 """What a product must promise, to be mapped again: a share of the network's time, and so many configurations."""
 PLANNED = 0.75
-"""The share of that to count on, since not every host has a way to every memory unit."""
+"""The share of that to count on, since not every courier has a way to every memory unit."""
 ONE_SITE = 0.25
-"""The share that one memory unit can count on, of what the hosts that reach it can bring."""
+"""The share that one memory unit can count on, of what the couriers that reach it can bring."""
 SLOWEST_GRID = 1.3
 """A product that waits for nothing takes about so many times as long as its multiply-adds on all compute units."""
-AHEAD = 1.3
+PLANNED_SURPLUS = 1.3
 """No more is loaded than so many times what would just keep the product from waiting."""
-HOSTED = 2
-"""Hosts are looked for until they can bring so many times what is wanted."""
+SURPLUS = 2
+"""Couriers are looked for until they can bring so many times what is wanted."""
 MOST_FEEDS = 0.6
 """Of the memory units."""
 SIZES = 32
@@ -54,13 +54,13 @@ class Preloader:
     ) -> None:
         self.graph, self.groups, self.parts, self.fixed, self.target = graph, groups, list(parts), fixed, target
         self.preloads: list[Preload] = []
-        self._hosts: dict[int, PreloadHost] = {}
+        self._couriers: dict[int, Courier] = {}
         self._shorter: dict[tuple[int, int], MappedPart] = {}
         self._waiting: set[int] = set()
         """The calls that may yet get a new design."""
 
     def run(self, requests: Sequence[PartRequest], mapper: PartMapper) -> None:
-        """Those that promise most come first, so that few products use up what the hosts can bring. Equal calls are
+        """Those that promise most come first, so that few products use up what the couriers can bring. Equal calls are
         likely to share their new design, so each need promise less."""
         total, equals = sum(part.estimate.modeled_cycles for part in self.parts), Counter(map(id, self.parts))
         least = WORTH_CONFIGURATIONS * self.target.reconfigure_cycles
@@ -75,7 +75,7 @@ class Preloader:
     def _try(self, user: int, request: PartRequest, mapper: PartMapper, promise: float, worth: float) -> None:
         target, (taken, homes) = self.target, self._taken(user)
         rooms = np.minimum.accumulate(target.pmu.bytes - taken[user::-1])[::-1]
-        room = self._feed_room(user, rooms, homes, AHEAD * promise * target.read_rate)
+        room = self._feed_room(user, rooms, homes, PLANNED_SURPLUS * promise * target.read_rate)
         if max((count * size for count, size in enumerate(room.sizes, 1)), default=0) < worth * target.read_rate:
             return
         request = request._replace(options=replace(request.options, feed_room=room, tentative=True))
@@ -83,7 +83,7 @@ class Preloader:
         if mapper.hoped_cycles(request) < enough and mapper.cost([request]) < enough:
             part = mapper.required(request)
             if all(size + taken[user, site] <= target.pmu.bytes for site, size in site_bytes(part.design).items()):
-                self._load_ahead(user, part, rooms, enough)
+                self._preload(user, part, rooms, enough)
 
     def _promise(self, user: int) -> float:
         """The cycles that a call could gain, if it is a product by weights in DRAM."""
@@ -100,16 +100,16 @@ class Preloader:
         computing = SLOWEST_GRID * lower_bound(group, self.target, [tensor.name for tensor in group.tensors])
         return min(estimate.dram_cycles - computing, weights.bytes / self.target.read_rate)
 
-    def _host(self, number: int) -> PreloadHost | None:
+    def _courier(self, number: int) -> Courier | None:
         """None of a call that shares its configuration."""
         design, near = self.parts[number].design, self.parts[max(0, number - 1) : number + 2]
         if number in self.fixed or number in self._waiting or len(design.phases) != 1:
             return None
         if sum(part.design is design for part in near) > 1:
             return None
-        if number not in self._hosts:
-            self._hosts[number] = PreloadHost(self.parts[number], self.target)
-        return self._hosts[number]
+        if number not in self._couriers:
+            self._couriers[number] = Courier(self.parts[number], self.target)
+        return self._couriers[number]
 
     def _taken(self, user: int) -> tuple[Array, set[int]]:
         """The bytes on each site during each call, but for the user's own; and the sites of homes during that."""
@@ -123,17 +123,17 @@ class Preloader:
             taken[lives[name].start : lives[name].stop, list(sites)] += tensors[name].bytes / len(sites)
         for each in self.preloads:
             to = preloaded_buffers(self.parts[each.user].design)[each.buffer]
-            taken[each.host : each.user, to.site] += (each.stop - each.first) * to.row_bytes
+            taken[each.courier : each.user, to.site] += (each.stop - each.first) * to.row_bytes
         return taken, {site for name, sites in homes.items() if user in lives[name] for site in sites}
 
     def _feed_room(self, user: int, rooms: Array, homes: Container[int], wanted: float) -> FeedRoom:
         """For up to the bytes `wanted`. `rooms` is what each site has free from each call on. Buffers fit if what
-        has no room before any one call is no more than the hosts from there on can bring."""
+        has no room before any one call is no more than the couriers from there on can bring."""
         target, supply, reach = self.target, np.zeros(user + 1), np.zeros(rooms.shape)
         for number in reversed(range(user)):
-            if supply.sum() < min(target.sram_bytes, HOSTED * wanted) and (host := self._host(number)):
-                supply[number] = host.bytes
-                reach[number, host.wires.open_sites()] = 1
+            if supply.sum() < min(target.sram_bytes, SURPLUS * wanted) and (courier := self._courier(number)):
+                supply[number] = courier.bytes
+                reach[number, courier.wires.open_sites()] = 1
         free = [number for number, site in enumerate(target.graph.sites) if site.kind == "pmu" and number not in homes]
         merit = supply @ (rooms * reach)
         sites = sorted(free, key=lambda site: -merit[site])[: int(MOST_FEEDS * target.pmus)]
@@ -146,28 +146,28 @@ class Preloader:
         most = np.ceil(wanted / np.arange(1, len(sites) + 1)).astype(np.int64)
         return FeedRoom(tuple(sites), tuple(np.minimum(sizes, most).tolist()))
 
-    def _load_ahead(self, user: int, part: MappedPart, rooms: Array, enough: float) -> None:
-        """Takes the part with as many of its blocks as the hosts can load, if it then has few `enough` cycles. If that
+    def _preload(self, user: int, part: MappedPart, rooms: Array, enough: float) -> None:
+        """Takes the part with as many of its blocks as couriers can load, if it then has few `enough` cycles. If that
         is not all, they have nothing left for the calls in between."""
         (phase,), buffers = part.design.phases, preloaded_buffers(part.design)
         planned = max(stage.preloaded for stage in phase.stages)
         least, most, found = 0, planned, None
         while least < most:
             blocks = (least + most + 1) // 2 if found or most < planned else planned
-            hosts = {at: host.copy() for at in range(user) if (host := self._host(at))}
+            couriers = {at: courier.copy() for at in range(user) if (courier := self._courier(at))}
             shorter = {name: to._replace(slots=blocks) for name, to in buffers.items()}
-            if preloads := dealt(user, shorter, hosts, rooms, self.target):
-                least, found = blocks, (preloads, hosts)
+            if preloads := dealt(user, shorter, couriers, rooms, self.target):
+                least, found = blocks, (preloads, couriers)
             else:
                 most = blocks - 1
         if found and (part := self._shortened(part, least)).estimate.modeled_cycles < enough:
             self.parts[user] = part
             self.preloads += found[0]
-            self._hosts |= found[1]
-            self._waiting -= set(range(found[0][-1].host, user)) if least < planned else set()
+            self._couriers |= found[1]
+            self._waiting -= set(range(found[0][-1].courier, user)) if least < planned else set()
 
     def _shortened(self, part: MappedPart, blocks: int) -> MappedPart:
         if (key := (id(part), blocks)) not in self._shorter:
-            design = sealed(replace(part.design, phases=(with_blocks_ahead(part.design.phases[0], blocks),)))
+            design = sealed(replace(part.design, phases=(with_preloaded_blocks(part.design.phases[0], blocks),)))
             self._shorter[key] = MappedPart(design, families.estimate(design))
         return self._shorter[key]

@@ -7,9 +7,9 @@ from math import ceil, floor, hypot
 from meshloom.design.design import Design
 from meshloom.errors import abridged
 from meshloom.report.html.parts import Drawing, Figure, Shape, box, line, number, shape, shortened
-from meshloom.report.html.usage import DrawnNet, Link, Usage, usage
+from meshloom.report.html.usage import DrawnNet, Usage, usage
 from meshloom.report.words import counted
-from meshloom.target.graph import ResourceGraph
+from meshloom.target.graph import Link, ResourceGraph
 
 PITCH = 60
 """The distance between neighbouring switches. Sizes below are in the same units."""

@@ -8,9 +8,7 @@ from meshloom.design.design import Design, Phase
 from meshloom.design.gemm_schedule import GemmSchedule
 from meshloom.report.describe import link_loads
 from meshloom.report.words import counted, size
-from meshloom.target.graph import ResourceGraph
-
-Link = tuple[int, int]
+from meshloom.target.graph import Link, ResourceGraph
 
 
 class DrawnNet(NamedTuple):
@@ -18,7 +16,7 @@ class DrawnNet(NamedTuple):
 
     name: str
     links: tuple[Link, ...]
-    pins: tuple[Link, ...]
+    pins: tuple[tuple[int, int], ...]
 
 
 class Usage(NamedTuple):

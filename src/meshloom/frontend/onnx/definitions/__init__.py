@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from onnx import FunctionProto, NodeProto
 
 from meshloom.frontend.onnx.definitions import fused, quantised, recurrent, transformers
-from meshloom.frontend.onnx.definitions.writer import Definition, FunctionWriter
+from meshloom.frontend.onnx.definitions.writer import FunctionWriter, OperatorDefinition
 from meshloom.frontend.onnx.shapes import STANDARD_DOMAINS, TensorType
 
 RUNTIME = "com.microsoft"
@@ -13,7 +13,7 @@ _STANDARD = recurrent.DEFINITIONS | quantised.STANDARD | fused.IN_STANDARD_DOMAI
 _OF_RUNTIME = fused.DEFINITIONS | quantised.DEFINITIONS | transformers.DEFINITIONS
 
 
-def definition_of(node: NodeProto, opset: int) -> Definition | None:
+def definition_of(node: NodeProto, opset: int) -> OperatorDefinition | None:
     """onnxruntime's optimiser writes LayerNormalization in operator sets that lack it."""
     if node.domain in STANDARD_DOMAINS:
         return None if node.op_type == "LayerNormalization" and opset >= 17 else _STANDARD.get(node.op_type)
@@ -21,7 +21,7 @@ def definition_of(node: NodeProto, opset: int) -> Definition | None:
 
 
 def defined(
-    definition: Definition, node: NodeProto, types: Sequence[TensorType | None]
+    definition: OperatorDefinition, node: NodeProto, types: Sequence[TensorType | None]
 ) -> tuple[FunctionProto, list[str]]:
     """The node as a function for inputs of those types, and the attributes that were not read."""
     writer = FunctionWriter(node, types)

@@ -5,7 +5,7 @@ from typing import Any
 from onnx import TensorProto
 
 from meshloom.frontend.onnx.call import Unsupported
-from meshloom.frontend.onnx.definitions.writer import Definition, FunctionWriter
+from meshloom.frontend.onnx.definitions.writer import FunctionWriter, OperatorDefinition
 
 WINDOW = ("auto_pad", "kernel_shape", "dilations", "strides", "pads")
 FUSED_ACTIVATIONS = {"Relu", "Tanh", "Sigmoid", "Softplus", "Softsign", "LeakyRelu", "Elu", "HardSigmoid", "Selu"}
@@ -105,7 +105,7 @@ def _group_norm(f: FunctionWriter) -> str:
     return f.Transpose(result, perm=[0, 2, 3, 1]) if last else result
 
 
-DEFINITIONS: dict[str, Definition] = {
+DEFINITIONS: dict[str, OperatorDefinition] = {
     **dict.fromkeys(("Gelu", "BiasGelu", "FastGelu"), _gelu),
     **dict.fromkeys(("FusedMatMul", "TransposeMatMul"), _matmul),
     "EmbedLayerNormalization": _embed_norm,
@@ -116,7 +116,7 @@ DEFINITIONS: dict[str, Definition] = {
     "SkipLayerNormalization": _skip_norm,
     "SkipSimplifiedLayerNormalization": _skip_simplified_norm,
 }
-IN_STANDARD_DOMAIN: dict[str, Definition] = {
+IN_STANDARD_DOMAIN: dict[str, OperatorDefinition] = {
     "LayerNormalization": _layer_norm,
     "SimplifiedLayerNormalization": _simplified_norm,
 }

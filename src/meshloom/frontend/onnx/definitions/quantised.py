@@ -5,7 +5,7 @@ from onnx import TensorProto
 
 from meshloom.frontend.onnx.call import Unsupported
 from meshloom.frontend.onnx.definitions.fused import WINDOW
-from meshloom.frontend.onnx.definitions.writer import Definition, FunctionWriter
+from meshloom.frontend.onnx.definitions.writer import FunctionWriter, OperatorDefinition
 from meshloom.frontend.onnx.elements import INTEGERS
 from meshloom.ir.rounding import ceil_div
 
@@ -146,8 +146,8 @@ def _as_standard(f: FunctionWriter) -> str:
     return f.node(f.op, *f.inputs(2, 3), **f.attributes("axis"))
 
 
-STANDARD: dict[str, Definition] = {"QLinearConv": _conv, "QLinearMatMul": _matmul}
-DEFINITIONS: dict[str, Definition] = {
+STANDARD: dict[str, OperatorDefinition] = {"QLinearConv": _conv, "QLinearMatMul": _matmul}
+DEFINITIONS: dict[str, OperatorDefinition] = {
     **dict.fromkeys(("QuantizeLinear", "DequantizeLinear"), _as_standard),
     **dict.fromkeys(("QLinearAdd", "QLinearMul"), _binary),
     **dict.fromkeys(("DynamicQuantizeMatMul", "MatMulIntegerToFloat"), _matmul_to_float),

@@ -7,7 +7,7 @@ import numpy as np
 
 from meshloom.errors import BadInput
 from meshloom.frontend.onnx.call import Unsupported
-from meshloom.frontend.onnx.definitions.writer import Definition, FunctionWriter
+from meshloom.frontend.onnx.definitions.writer import FunctionWriter, OperatorDefinition
 
 MAX_SEQUENCE = 4096
 USUAL_ACTIVATIONS = {"RNN": [b"Tanh"], "GRU": [b"Sigmoid", b"Tanh"], "LSTM": [b"Sigmoid", b"Tanh", b"Tanh"]}
@@ -130,4 +130,4 @@ def _lstm(f: FunctionWriter, direction: _Direction, x: str, h: str, c: str) -> l
 
 
 _CELLS: dict[str, Callable[..., list[str]]] = {"RNN": _rnn, "GRU": _gru, "LSTM": _lstm}
-DEFINITIONS: dict[str, Definition] = dict.fromkeys(_CELLS, _layer)
+DEFINITIONS: dict[str, OperatorDefinition] = dict.fromkeys(_CELLS, _layer)

@@ -7,7 +7,7 @@ from onnx import TensorProto
 
 from meshloom.errors import BadInput
 from meshloom.frontend.onnx.call import Unsupported
-from meshloom.frontend.onnx.definitions.writer import OPSET, Definition, FunctionWriter
+from meshloom.frontend.onnx.definitions.writer import OPSET, FunctionWriter, OperatorDefinition
 
 
 def _by_head(f: FunctionWriter, x: str, heads: int) -> str:
@@ -136,7 +136,7 @@ def _rotary(f: FunctionWriter) -> str:
     return _by_token(f, result) if len(shape) == 3 else result
 
 
-DEFINITIONS: dict[str, Definition] = {
+DEFINITIONS: dict[str, OperatorDefinition] = {
     "Attention": _attention,
     "GroupQueryAttention": _group_query,
     "MultiHeadAttention": _multi_head,

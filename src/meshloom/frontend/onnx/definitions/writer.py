@@ -114,4 +114,4 @@ class FunctionWriter:
         )
 
 
-Definition = Callable[[FunctionWriter], str | list[str]]
+OperatorDefinition = Callable[[FunctionWriter], str | list[str]]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from meshloom.design.cells import Sequencer, View
 from meshloom.mapping.builder import PhaseBuilder
 from meshloom.mapping.lowering.dependence import NestAccess
-from meshloom.mapping.lowering.nest import Item, NestLoop, Value
+from meshloom.mapping.lowering.nest import Item, NestLoop, NestValue
 from meshloom.mapping.rdu.cells.partition import Partition
 from meshloom.mapping.rdu.cells.wires import Producer, Wires
 
@@ -40,7 +40,7 @@ class Datapath:
         self.pcu: dict[Item, int] = {}
         for number, group in enumerate(partition.groups):
             self.pcu |= dict.fromkeys(group, self.unit(f"pcu{number}", "pcu"))
-        made = [item for item in walk_steps(partition) if isinstance(item, Value)]
+        made = [item for item in walk_steps(partition) if isinstance(item, NestValue)]
         held = [value for carry in partition.carries.values() for value in (carry.value, carry.final)]
         self.ids = {value: next(ids) for value in (*made, *held)}
 
@@ -54,7 +54,7 @@ class Datapath:
         for access in accesses:
             self.places.setdefault(access.item, []).append(PlacedAccess(access, self.views.index(view), chain))
 
-    def source(self, value: Value) -> Producer:
+    def source(self, value: NestValue) -> Producer:
         if value.op == "instance":
             instance: Datapath = self.instances[value.detail]
             return instance.source(value.args[0])

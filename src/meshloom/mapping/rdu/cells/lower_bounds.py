@@ -3,7 +3,7 @@
 from math import ceil
 
 from meshloom.mapping.lowering.dependence import NestAccess
-from meshloom.mapping.lowering.nest import Item, Nest, NestCarry, NestLoop, Put, Value, loops, upstream, walk
+from meshloom.mapping.lowering.nest import Item, Nest, NestCarry, NestLoop, NestValue, Put, loops, upstream, walk
 from meshloom.mapping.lowering.reductions import update_of
 from meshloom.mapping.rdu.cells import tiling
 from meshloom.mapping.rdu.cells.problem import CellsProblem
@@ -57,7 +57,7 @@ def _is_chain(problem: CellsProblem, loop: NestLoop) -> bool:
 
 
 def _is_computed_from_itself(carry: NestCarry) -> bool:
-    holds, computed = {carry.value}, set[Value]()
+    holds, computed = {carry.value}, set[NestValue]()
     for value in upstream([carry.next], lambda each: carry in each.carries):
         chooses = value.op.endswith("select")
         data = value.args[1:] if chooses else value.args

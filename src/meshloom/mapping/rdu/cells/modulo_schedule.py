@@ -11,7 +11,7 @@ from meshloom.design.access import Pin
 from meshloom.ir.layout import row_major
 from meshloom.ir.tensor import Tensor
 from meshloom.mapping.lowering.dependence import Hindrance, NestAccess, distance, may_alias
-from meshloom.mapping.lowering.nest import Item, NestLoop, Value, around, depth, loops
+from meshloom.mapping.lowering.nest import Item, NestLoop, NestValue, around, depth, loops
 from meshloom.mapping.rdu.cells.banks import bank_cycles, lane_strides
 from meshloom.mapping.rdu.cells.datapath import Datapath, PlacedAccess, walk_steps
 from meshloom.mapping.rdu.cells.longest_paths import earliest
@@ -96,7 +96,7 @@ class Timetable:
         dram = self.target.drams[self._tensors[place.access.array].tier]
         return max(1, dram.write_latency if place.access.writes else dram.read_latency)
 
-    def _arrival(self, value: Value, item: Item, reader: int) -> tuple[Hashable, int] | None:
+    def _arrival(self, value: NestValue, item: Item, reader: int) -> tuple[Hashable, int] | None:
         """The event that makes an operand and the cycles from there to its reader, unless it is already there."""
         source = self.path.source(value)
         cycles = 0
@@ -272,7 +272,7 @@ class Timetable:
             for source in sources if sources[0].unit in self.path.units else ():
                 add("memory" if source.unit in memories else "resource", source.scope, number, 1)
         for work in self.path.pcu:
-            if isinstance(work, Value) and work.op != "copy":
+            if isinstance(work, NestValue) and work.op != "copy":
                 op = work.detail[0] if work.op == "fold" else self.partition.order.operation(work)[0]
                 add("resource", work.scope, work, 1 if op == "pick" else self.target.interval(op))
         for place in self._places:

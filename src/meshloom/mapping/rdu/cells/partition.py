@@ -10,25 +10,27 @@ from meshloom.design.cells import ACCUMULATING
 from meshloom.errors import exhausted
 from meshloom.ir.rounding import tree_levels
 from meshloom.mapping.lowering.linear import Forms
-from meshloom.mapping.lowering.nest import Assertion, Item, NestCarry, NestLoop, Put, Value, around, loops
+from meshloom.mapping.lowering.nest import Assertion, Item, NestCarry, NestLoop, NestValue, Put, around, loops
 from meshloom.mapping.lowering.order import CELL_FREE, Ordered, Relayed
 from meshloom.target.rdu import Rdu
 
 EVERYWHERE = frozenset({"const", "argument", "index"})
 """Values that every unit has without a net."""
 
-StagedItem = Value | Assertion
+StagedItem = NestValue | Assertion
 """What takes stages of a compute unit."""
 
 
 def is_work(item: Item) -> bool:
-    return isinstance(item, Assertion) or (isinstance(item, Value) and item.op != "load" and item.op not in CELL_FREE)
+    return isinstance(item, Assertion) or (
+        isinstance(item, NestValue) and item.op != "load" and item.op not in CELL_FREE
+    )
 
 
-def copied(value: Value, scope: NestLoop | None, relay: str | None = None) -> Value:
+def copied(value: NestValue, scope: NestLoop | None, relay: str | None = None) -> NestValue:
     """A cell in `scope` that copies the value, on the `relay` of that name if there is one."""
     span = scope.span if scope and not relay else value.span
-    return Value("copy", (value,), value.kind, span, scope, relay, value.carries)
+    return NestValue("copy", (value,), value.kind, span, scope, relay, value.carries)
 
 
 def give_carries_cells(body: list[Item]) -> None:
@@ -44,7 +46,7 @@ def give_carries_cells(body: list[Item]) -> None:
 
 
 def is_relayed(item: Item) -> bool:
-    return isinstance(item, Value) and item.op == "copy" and item.detail is not None
+    return isinstance(item, NestValue) and item.op == "copy" and item.detail is not None
 
 
 class Partition:
@@ -56,7 +58,7 @@ class Partition:
     def __init__(
         self,
         body: list[Item],
-        outputs: list[Value],
+        outputs: list[NestValue],
         forms: Forms,
         lanes: Mapping[int, int],
         target: Rdu,
@@ -71,8 +73,8 @@ class Partition:
         self.scopes = {item: scope for scope, items in self.steps.items() for item in items}
         self.groups: list[list[StagedItem]] = []
         self.stage: dict[StagedItem, int] = {}
-        self._wide: dict[Value, bool] = {}
-        self._readers: dict[Value, list[Item]] = defaultdict(list)
+        self._wide: dict[NestValue, bool] = {}
+        self._readers: dict[NestValue, list[Item]] = defaultdict(list)
         for item in self.scopes:
             for value in self.reads(item):
                 self._readers[value].append(item)
@@ -87,7 +89,7 @@ class Partition:
             self.steps[scope] = steps
         relays: dict[str, list[StagedItem]] = defaultdict(list)
         for item in self.scopes:
-            if isinstance(item, Value) and is_relayed(item):
+            if isinstance(item, NestValue) and is_relayed(item):
                 self.stage[item] = len(relays[item.detail])
                 relays[item.detail].append(item)
         self.groups += relays.values()
@@ -116,9 +118,9 @@ class Partition:
         own = args[-1:] if op.endswith("mac") else args
         return op in ACCUMULATING and carry.value in own and self.order.uses[carry.value] == 1
 
-    def reads(self, item: Item) -> list[Value]:
+    def reads(self, item: Item) -> list[NestValue]:
         """What the item's unit takes in for it, with the start of a carry that it updates."""
-        carry = self.carries.get(item) if isinstance(item, Value) else None
+        carry = self.carries.get(item) if isinstance(item, NestValue) else None
         found = [*self.order.reads(item), *([carry.init] if carry else [])]
         found += [item.again] if isinstance(item, NestLoop) and item.again else []
         return [value for value in found if value.op not in EVERYWHERE]
@@ -127,14 +129,14 @@ class Partition:
         """The loop, at or outside `scope`, that has lanes."""
         return next((loop for loop in around(scope) if self.lanes.get(loop.number, 1) > 1), None)
 
-    def has_lanes(self, value: Value) -> bool:
+    def has_lanes(self, value: NestValue) -> bool:
         if value not in self._wide:
             inside = self.laned(value.detail.loop if value.op == "final" else value.scope) is not None
             passes = is_work(value) and value.op != "fold"
             self._wide[value] = inside or (passes and any(map(self.has_lanes, self.order.reads(value))))
         return self._wide[value]
 
-    def network(self, value: Value, reader: Item) -> str:
+    def network(self, value: NestValue, reader: Item) -> str:
         """Operands stream on the vector network. The scalar one takes single words that steer, or are held."""
         if self.has_lanes(value) or (isinstance(reader, Put) and self.order.delivered(reader, reader.value) is value):
             return "vector"
@@ -172,7 +174,7 @@ class Partition:
         wanted = {carry.next for carry in carries}
         found: set[Item] = set()
         for item in reversed(run):
-            if isinstance(item, Value) and item in wanted and item.carries & carries:
+            if isinstance(item, NestValue) and item in wanted and item.carries & carries:
                 found.add(item)
                 wanted.update(self.order.reads(item))
         return found
@@ -208,7 +210,7 @@ class Partition:
         downstream: set[Item] = set()
         for item in items:
             read = self.order.reads(item)
-            if isinstance(item, Value | Assertion) and is_work(item) and not is_relayed(item):
+            if isinstance(item, NestValue | Assertion) and is_work(item) and not is_relayed(item):
                 if downstream.intersection(read) or sum(map(self.stages, [*taken, item])) > limit:
                     break
                 taken.append(item)
@@ -217,12 +219,12 @@ class Partition:
             if follows or any(value in taken or value in downstream for value in read):
                 downstream.add(item)
         if not taken:
-            assert isinstance(items[0], Value)
+            assert isinstance(items[0], NestValue)
             raise exhausted(f"the operation at {items[0].span}", "PCU stages", self.stages(items[0]), limit)
         whole = [
             item
             for item in items
-            if item in cycle and isinstance(item, Value) and is_work(item) and not is_relayed(item)
+            if item in cycle and isinstance(item, NestValue) and is_work(item) and not is_relayed(item)
         ]
         keep_whole = bool(whole) and sum(map(self.stages, whole)) <= limit and taken[0] not in cycle
         for size in range(len(taken), 1, -1):
@@ -234,8 +236,8 @@ class Partition:
 
     def _fits(self, group: list[StagedItem]) -> bool:
         pcu = self.target.pcu
-        carries = [self.carries[work] for work in group if isinstance(work, Value) and work in self.carries]
-        made = [*(work for work in group if isinstance(work, Value)), *(carry.value for carry in carries)]
+        carries = [self.carries[work] for work in group if isinstance(work, NestValue) and work in self.carries]
+        made = [*(work for work in group if isinstance(work, NestValue)), *(carry.value for carry in carries)]
         inputs = {
             (value, self.network(value, work)) for work in group for value in self.reads(work) if value not in made
         }
@@ -248,7 +250,7 @@ class Partition:
             return False
         for size in range(1, len(group) + 1):
             later = {value for work in group[size:] for value in self.reads(work)}
-            leaves = [work for work in group[:size] if isinstance(work, Value) and work not in self.carries]
+            leaves = [work for work in group[:size] if isinstance(work, NestValue) and work not in self.carries]
             live = sum(value in later or bool(outside[value]) or not self._readers[value] for value in leaves)
             if live + len(later.intersection(vectors)) + len(carries) > pcu.registers:
                 return False

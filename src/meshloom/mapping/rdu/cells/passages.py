@@ -8,7 +8,7 @@ from meshloom.errors import BadInput, Refused
 from meshloom.mapping.lowering.dependence import Hindrance, NestAccess, accesses, carry_hindrance
 from meshloom.mapping.lowering.linear import on_indexes
 from meshloom.mapping.lowering.lower import Env
-from meshloom.mapping.lowering.nest import Assertion, Item, Nest, Value
+from meshloom.mapping.lowering.nest import Assertion, Item, Nest, NestValue
 from meshloom.mapping.lowering.reductions import Spread
 from meshloom.mapping.rdu.cells import lower_bounds, relays
 from meshloom.mapping.rdu.cells.datapath import walk_steps
@@ -72,7 +72,7 @@ class PassageCells:
         self.needed = lower_bounds.needed_items(problem, self.nest)
         self._check_indexes()
 
-    def _partitioned(self, body: list[Item], outputs: list[Value]) -> Partition:
+    def _partitioned(self, body: list[Item], outputs: list[NestValue]) -> Partition:
         problem = self._problem
         given = body, outputs, problem.forms, self._lanes, problem.target, problem.accumulates
         plain = Partition(*given)

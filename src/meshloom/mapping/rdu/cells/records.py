@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from meshloom.design import cells
 from meshloom.design.cells import Operand, Position, Share, Step
 from meshloom.ir.affine import Affine
-from meshloom.mapping.lowering.nest import Assertion, Item, NestCarry, NestLoop, Put, Value, is_access
+from meshloom.mapping.lowering.nest import Assertion, Item, NestCarry, NestLoop, NestValue, Put, is_access
 from meshloom.mapping.rdu.cells.modulo_schedule import Timetable
 from meshloom.mapping.rdu.cells.wires import Wires
 
@@ -14,7 +14,7 @@ def compute(
     table: Timetable,
     wires: Wires,
     shares: Mapping[NestLoop, Share],
-    outputs: Mapping[str, Value],
+    outputs: Mapping[str, NestValue],
     width: int,
     fixed: dict[str, int],
 ) -> cells.Compute:
@@ -40,7 +40,7 @@ class _StepWriter:
         self.wires = wires
         self.shares = shares
 
-    def operand(self, value: Value, item: Item, unit: int) -> Operand:
+    def operand(self, value: NestValue, item: Item, unit: int) -> Operand:
         if value.op == "const":
             return cells.Immediate(value.detail)
         if value.op == "argument":
@@ -53,7 +53,7 @@ class _StepWriter:
             return cells.Local(source.id)
         return self.wires.arrivals[source.id, self.partition.network(value, item), unit].input
 
-    def linear(self, value: Value, item: Item, unit: int) -> Position:
+    def linear(self, value: NestValue, item: Item, unit: int) -> Position:
         form = self.partition.forms.of(value)
         return Affine(form.const, tuple((self.operand(term, item, unit), each) for term, each in form.terms))
 
@@ -69,15 +69,15 @@ class _StepWriter:
                 steps.append(self.work(item))
         return tuple(steps)
 
-    def access(self, item: Put | Value, view: int, unit: int) -> Step:
+    def access(self, item: Put | NestValue, view: int, unit: int) -> Step:
         time = self.table.time[item, unit]
         index = tuple(self.linear(each, item, unit) for each in (item.index if isinstance(item, Put) else item.args))
-        if isinstance(item, Value):
+        if isinstance(item, NestValue):
             return cells.Read(self.path.ids[item], view, index, unit, time, item.span)
         value, guard = (self.operand(each, item, unit) for each in (item.value, item.guard))
         return cells.Write(view, index, value, guard, unit, time, item.span)
 
-    def work(self, item: Value | Assertion) -> Step:
+    def work(self, item: NestValue | Assertion) -> Step:
         unit, stage = self.path.pcu[item], self.partition.stage[item]
         place = unit, stage, self.table.time[self.table.events(item)[0]] + stage, item.span
         args = tuple(self.operand(value, item, unit) for value in self.partition.order.reads(item))

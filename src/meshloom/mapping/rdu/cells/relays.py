@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from meshloom.ir.rounding import ceil_div
-from meshloom.mapping.lowering.nest import Item, Put, Value, depth
+from meshloom.mapping.lowering.nest import Item, NestValue, Put, depth
 from meshloom.mapping.lowering.order import Relayed
 from meshloom.mapping.rdu.cells.partition import Partition, copied
 
@@ -11,11 +11,11 @@ Relays = Mapping[tuple[str, str], int]
 """For an array and a network, how many of the values that its loads and stores take go through relays."""
 
 
-def operands(partition: Partition, array: str, network: str) -> list[Value]:
+def operands(partition: Partition, array: str, network: str) -> list[NestValue]:
     """What the array's accesses take on a network: the stores' first, which every copy gets, and the least frequent
     of those first, since a relay lengthens the way round a recurrence."""
     wanted = [
-        (isinstance(item, Value), depth(value.scope), value)
+        (isinstance(item, NestValue), depth(value.scope), value)
         for item in partition.scopes
         if _array_of(item) == array
         for value in partition.reads(item)
@@ -26,7 +26,7 @@ def operands(partition: Partition, array: str, network: str) -> list[Value]:
 
 def relayed(partition: Partition, relays: Relays) -> Relayed:
     """The copies that stand in for the operands of accesses. A copy's `detail` names its relay."""
-    found: dict[tuple[Item, Value], Value] = {}
+    found: dict[tuple[Item, NestValue], NestValue] = {}
     pcu = partition.target.pcu
     most = min(pcu.stages, pcu.registers, pcu.vector_in**2)
     for (array, network), count in relays.items():
@@ -51,5 +51,9 @@ def relayed(partition: Partition, relays: Relays) -> Relayed:
 
 def _array_of(item: Item) -> str | None:
     return (
-        item.array if isinstance(item, Put) else item.detail if isinstance(item, Value) and item.op == "load" else None
+        item.array
+        if isinstance(item, Put)
+        else item.detail
+        if isinstance(item, NestValue) and item.op == "load"
+        else None
     )

@@ -9,7 +9,7 @@ from meshloom.design.access import Affine
 from meshloom.ir.rounding import ceil_div
 from meshloom.mapping.lowering.dependence import NestAccess
 from meshloom.mapping.lowering.linear import Form, Forms
-from meshloom.mapping.lowering.nest import Assertion, NestLoop, Put, Value, around
+from meshloom.mapping.lowering.nest import Assertion, NestLoop, NestValue, Put, around
 
 
 class Level(NamedTuple):
@@ -102,7 +102,7 @@ def _extent(form: Form, size: int, levels: list[Level], forms: Forms) -> Extent:
     return Extent(int(low), int(high - low) + 1, (0,) * len(levels))
 
 
-def is_dense(form: Form, forms: Forms, sizes: dict[Value, int], run: int = 1) -> bool:
+def is_dense(form: Form, forms: Forms, sizes: dict[NestValue, int], run: int = 1) -> bool:
     """Whether the form takes every value of its range, as its loops run `sizes` iterations or else all. Each value
     stands for a `run` of them."""
     digits = []
@@ -157,7 +157,7 @@ def _shape(values: range | None) -> tuple[int, int, int] | None:
 def _only_inner(loop: NestLoop) -> NestLoop | None:
     """The loop's one inner loop, if that can be run a chunk at a time: its sums must go straight to the outer's."""
     inner = [item for item in loop.body if isinstance(item, NestLoop)]
-    if len(inner) != 1 or any(isinstance(item, Put | Assertion | Value) for item in loop.body):
+    if len(inner) != 1 or any(isinstance(item, Put | Assertion | NestValue) for item in loop.body):
         return None
     fed = set()
     for carry in loop.carries:

@@ -23,7 +23,7 @@ MAX_FUNNELS = 4
 MAX_DEPTH = 8
 """The most slots that a streaming buffer is given to hide latency."""
 
-MAX_AHEAD = 48
+MAX_PRELOADED = 48
 """The most blocks that are loaded by earlier calls, each of which is a move of its own there."""
 
 _LINE_COPIES = (1, 2, 3, 4, 6, 8, 16)
@@ -74,7 +74,7 @@ def with_drains(problem: MatmulProblem, dataflow: Dataflow, grids: CandidateTabl
         fan_in=problem.widest_funnel,
         band_rows=grids.rows * bool(problem.lines),
         holds=0,
-        b_ahead=0,
+        b_preloaded=0,
         lines=bool(problem.lines),
     )
     fetching = _funnelled(problem, dataflow, grids)
@@ -391,21 +391,21 @@ def with_depths(problem: MatmulProblem, dataflow: Dataflow, table: CandidateTabl
     def deeper(depth: Many, room: Many, outer: Many) -> Many:
         return np.maximum(depth, np.minimum(room, np.where(outer, np.where(s.keeps, kept, streaming), inner)))
 
-    ahead = _blocks_ahead(problem, s, tiling) if problem.options.feed_room else 0
+    preloaded = _preloaded_blocks(problem, s, tiling) if problem.options.feed_room else 0
     return table.having(
-        b_ahead=ahead,
+        b_preloaded=preloaded,
         a_depth=deeper(s.a_depth, table.a_room, ~s.outer_b),
-        b_depth=np.maximum(ahead, deeper(s.b_depth, table.b_room, s.outer_b)),
+        b_depth=np.maximum(preloaded, deeper(s.b_depth, table.b_room, s.outer_b)),
         c_depth=np.maximum(2, np.minimum(result, (problem.pmu_bytes // c_bytes).astype(np.int64))),
     )
 
 
-def _blocks_ahead(problem: MatmulProblem, s: GemmSchedule, tiling: Tiling) -> Many:
+def _preloaded_blocks(problem: MatmulProblem, s: GemmSchedule, tiling: Tiling) -> Many:
     """Those of B's first pass that earlier calls have room for. Each buffer is then filled by a stream of its own, so
     none is if that would waste bursts, or if the first blocks are fetched again before the next."""
     size = problem.precision("B").bytes * s.chunk * s.block_n
-    fitting = (problem.room_ahead(s.groups * s.cols * s.b_streams) // size).astype(np.int64)
-    blocks = np.minimum(MAX_AHEAD, tiling.tiles_n * tiling.chunks)
+    fitting = (problem.preload_room(s.groups * s.cols * s.b_streams) // size).astype(np.int64)
+    blocks = np.minimum(MAX_PRELOADED, tiling.tiles_n * tiling.chunks)
     in_order = ~s.outer_b | s.keeps | (tiling.streamed == 1)
     return np.minimum(fitting, blocks) * is_whole_bursts(problem, s.chunk, s.block_n) * in_order
 

@@ -21,11 +21,11 @@ from meshloom.mapping.rdu.matmul.stores import ResultPiece, Stores, StoreSource
 from meshloom.mapping.rdu.matmul.task import MatmulTask
 
 
-def with_blocks_ahead(phase: Phase, blocks: int) -> Phase:
+def with_preloaded_blocks(phase: Phase, blocks: int) -> Phase:
     """The phase with so many first blocks of B, which its buffers have slots for, left to earlier calls."""
     assert isinstance(phase.schedule, GemmSchedule)
     stages = (replace(each, preloaded=blocks) if each.name.startswith("load B") else each for each in phase.stages)
-    return replace(phase.rescheduled(replace(phase.schedule, b_ahead=blocks)), stages=tuple(stages))
+    return replace(phase.rescheduled(replace(phase.schedule, b_preloaded=blocks)), stages=tuple(stages))
 
 
 class GemmBuilder:
@@ -85,10 +85,10 @@ class GemmBuilder:
         memories = [access.pin.unit for access in (*self._reads, *self._writes)]
         self.phase.program(self.compute, loops.around(list(loops.counts), body), memories)
         if not (pcus := self.problem.epilogue.pcus):
-            return with_blocks_ahead(self.phase.finish(s), s.b_ahead)
+            return with_preloaded_blocks(self.phase.finish(s), s.b_preloaded)
         stores = int(Units(self.problem, s).stores)
         budgets = {"pcu": len(self.grid)}, {"pcu": stores * pcus}
-        return with_blocks_ahead(self.phase.finish(s, StreamSchedule(stores, pcus), budgets=budgets), s.b_ahead)
+        return with_preloaded_blocks(self.phase.finish(s, StreamSchedule(stores, pcus), budgets=budgets), s.b_preloaded)
 
     def _stream(self, name: str, source: int, role: str, multipliers: list[int]) -> Pin:
         """A net from `source` into a port of each multiplier."""
@@ -107,7 +107,7 @@ class GemmBuilder:
         if s.dataflow is Dataflow.WeightStationary:
             banking = (1, banking[1])
         channels: list[int] = []
-        room = self.problem.options.feed_room if s.b_ahead and not is_a else None
+        room = self.problem.options.feed_room if s.b_preloaded and not is_a else None
         sites = sorted(room.sites[: streams * s.groups]) if room else [-1] * streams * s.groups
         layout = self.problem.windows[operand]
         tensor = self.problem.tensors[layout.tensor]

@@ -105,7 +105,7 @@ def grid_cycles(problem: MatmulProblem, grid: CandidateTable) -> Many:
     a_pass = _pass_cycles(problem, "A", a_streams * block_m * np.where(a_room >= 8, 4, 1), depth)
     b_pass = _pass_cycles(problem, "B", depth, b_streams * block_n * np.where(b_room >= 8, 4, 1))
     if problem.options.feed_room:
-        b_pass = np.minimum(b_pass, _pass_ahead(problem, grid.groups * b_streams))
+        b_pass = np.minimum(b_pass, _pass_after_preloads(problem, grid.groups * b_streams))
     a_pass = _spread(problem, "A", a_pass, np.where(grid.groups == 1, grid.rows, 1))
     stores = _spread(problem, "C", _pass_cycles(problem, "C", gemm.m, gemm.n), grid.rows)
     moving = _loading(problem, (a_pass, b_pass), tiles, (a_room, b_room)) + stores
@@ -123,8 +123,8 @@ def _block_cycles(problem: MatmulProblem, s: GemmSchedule) -> Many:
 
     a_pass, b_pass = _pass_cycles(problem, "A", tile_m, depth), _pass_cycles(problem, "B", depth, tile_n)
     if problem.options.feed_room:
-        ahead = _pass_ahead(problem, s.groups * s.cols * s.b_streams)
-        b_pass = np.where(is_whole_bursts(problem, depth, s.block_n), ahead, b_pass)
+        preloaded = _pass_after_preloads(problem, s.groups * s.cols * s.b_streams)
+        b_pass = np.where(is_whole_bursts(problem, depth, s.block_n), preloaded, b_pass)
     a_pass = _spread(problem, "A", a_pass, np.where(s.groups == 1, ceil_div(s.rows, s.gather_rows), 1))
     loads = _loading(problem, (a_pass, b_pass), tiles, _rooms(problem, depth, s.block_m, s.block_n))
     stores = _spread(problem, "C", _pass_cycles(problem, "C", *piece(s)), Units(problem, s).stores)
@@ -176,11 +176,11 @@ def _pass_cycles(problem: MatmulProblem, name: str, rows: Many, columns: Many) -
     return burst * Runs(problem, name, rows, columns).bursts
 
 
-def _pass_ahead(problem: MatmulProblem, feeds: Many) -> Many:
+def _pass_after_preloads(problem: MatmulProblem, feeds: Many) -> Many:
     """To move what earlier calls cannot leave in so many feed buffers of B."""
     size = problem.gemm.k * problem.gemm.n * problem.precision("B").bytes
     rate = problem.target.bytes_per_cycle(problem.tiers["B"], write=False)
-    return np.maximum(0, size - feeds * problem.room_ahead(feeds)) / rate
+    return np.maximum(0, size - feeds * problem.preload_room(feeds)) / rate
 
 
 def _spread(problem: MatmulProblem, name: str, cycles: Many, streams: Many) -> Many:

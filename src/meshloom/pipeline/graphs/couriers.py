@@ -15,14 +15,14 @@ from meshloom.pipeline.graphs.parts import MappedPart
 from meshloom.target.rdu import Rdu
 
 USABLE, UNEVEN = 0.95, 1.2
-"""A host gives away that share of the DRAM's rate, less so many times its own mean, as its loads come in bursts."""
+"""A courier gives away that share of the DRAM's rate, less so many times its own mean, as its loads come in bursts."""
 PORTIONS = 48
-"""The most that a host's bytes are dealt out in."""
+"""The most that a courier's bytes are dealt out in."""
 
 
-class PreloadHost:
+class Courier:
     """A call that can carry preloads, one after another at `rate` bytes a cycle. The next would `start` at that cycle:
-    the first waits until the host has filled its own buffers."""
+    the first waits until the courier has filled its own buffers."""
 
     def __init__(self, part: MappedPart, target: Rdu) -> None:
         (design, estimate), dram = part, target.dram
@@ -39,17 +39,17 @@ class PreloadHost:
         """Those that it can still bring."""
         return self.rate * max(0, self._end - self.start)
 
-    def copy(self) -> "PreloadHost":
+    def copy(self) -> "Courier":
         twin = copy(self)
         twin.wires = self.wires.copy()
         return twin
 
 
 def dealt(
-    user: int, buffers: Mapping[str, PreloadedBuffer], hosts: Mapping[int, PreloadHost], rooms: Array, target: Rdu
+    user: int, buffers: Mapping[str, PreloadedBuffer], couriers: Mapping[int, Courier], rooms: Array, target: Rdu
 ) -> list[Preload]:
-    """Streams that fill buffers of one shape, from the latest host back, or none if the hosts cannot. `rooms` has what
-    each site has free from each call on, and what is `left` of a buffer for earlier hosts must fit that."""
+    """Streams that fill buffers of one shape, from the latest courier back, or none if they cannot. `rooms` has what
+    each site has free from each call on, and what is `left` of a buffer for earlier couriers must fit that."""
     like = next(iter(buffers.values()))
     (_, height, width), precision = like.buffer.shape, like.buffer.precision
     fetched = max(like.row_bytes, preload_cost(like, 0, like.rows, 1, target).bytes / like.rows)
@@ -61,22 +61,22 @@ def dealt(
         return bisect_left(fitting[name], rows), rows, name
 
     left, preloads = dict.fromkeys(buffers, like.rows), list[Preload]()
-    for number, host in sorted(hosts.items(), reverse=True):
+    for number, courier in sorted(couriers.items(), reverse=True):
         waiting = {name: urgency(name, rows) for name, rows in left.items()}
         if max(waiting.values())[0] > number:
             return []
-        stops, ways, spare = dict(left), dict[str, tuple[int, int, Route]](), host.bytes / fetched
+        stops, ways, spare = dict(left), dict[str, tuple[int, int, Route]](), courier.bytes / fetched
         portion = grain * ceil(spare / PORTIONS / grain)
         while waiting and 0 < (rows := min(portion, left[name := max(waiting.values())[-1]])) <= spare:
-            if way := ways.get(name) or host.wires.stream_to(buffers[name].site):
+            if way := ways.get(name) or courier.wires.stream_to(buffers[name].site):
                 ways[name], left[name], spare = way, left[name] - rows, spare - rows
             waiting[name] = urgency(name, left[name])
             if not way or not left[name]:
                 del waiting[name]
-        lanes = min(ceil(host.rate / fetched * width), target.move_lanes(precision))
+        lanes = min(ceil(courier.rate / fetched * width), target.move_lanes(precision))
         for name, way in ways.items():
-            preloads.append(Preload(number, user, name, left[name], stops[name], ceil(host.start), lanes, *way))
-            host.start += (stops[name] - left[name]) * fetched / host.rate
+            preloads.append(Preload(number, user, name, left[name], stops[name], ceil(courier.start), lanes, *way))
+            courier.start += (stops[name] - left[name]) * fetched / courier.rate
         if not (left := {name: rows for name, rows in left.items() if rows}):
             return preloads
     return []
