@@ -45,7 +45,9 @@ def from_format_1(design: Json) -> Json:
 
 
 def from_format_2(design: Json) -> Json:
-    """Changes the design in place, and gives it. Tensix had an operation of its own for what a sweep now does."""
+    """Changes the design in place, and gives it. Tensix had an operation of its own for what a sweep now does, and
+    the runtime a factor `attending`, which no design depends on."""
+    (design["target"].get("runtime") or {}).pop("attending", None)
     for part in design.get("parts", ()):
         part |= from_format_2(part)
     programs = (stage["program"] for phase in design.get("phases", ()) for stage in phase["stages"])
