@@ -22,6 +22,8 @@ LOST = 0.01
 """A result has lost its digits when its median element is off by more than this share."""
 TRIALS = 24
 """The most that are run. A right result needs few, and the chance that it needs more is about 1e-9 an element."""
+STRONG_TRIALS = 16
+"""The most that are then run for elements that a clamp, such as a ReLU, kept still."""
 _OWN_RUNS, _AS_FAR = 8, 1.5
 """A result is as far from the exact one as NumPy's own if it is within this factor of any of so many."""
 _NO_DIGITS = 0.5
@@ -73,6 +75,11 @@ class Reference(ABC):
     def trials(self) -> Iterator[tuple[Results, bool]]:
         """Runs in the chip's formats, each with whether it is disturbed. One that is not rounds to the nearest."""
 
+    def strong_trials(self) -> Iterator[Results]:
+        """Runs whose disturbances are `gain` times as large. A clamp hides small ones, whatever they are multiplied by
+        afterwards."""
+        return iter(())
+
     @abstractmethod
     def own_answers(self) -> Iterator[Results]:
         """What NumPy may give in the arguments' types."""
@@ -110,11 +117,15 @@ def _explain(results: list["_Compared"], reference: Reference) -> None:
     while any(result.open.any() for result in results) and (trial := next(trials, None)):
         for result in results:
             result.explain(trial[0][result.name], trial[1])
+    strong = islice(reference.strong_trials(), STRONG_TRIALS)
+    while any((result.open & result.was_still).any() for result in results) and (values := next(strong, None)):
+        for result in results:
+            result.explain_clamped(values[result.name])
 
 
 class _Compared:
     """One scalar or array. `gaps` are its errors beyond its own format's rounding, and `open` marks the elements whose
-    gap nothing has explained yet."""
+    gap nothing has explained yet. An element `was_still` if some trial did not move it."""
 
     def __init__(self, name: str, found: Array, answer: Array, reference: Reference) -> None:
         self.name, self.reference, self.shape, self.warning = name, reference, found.shape, ""
@@ -128,6 +139,7 @@ class _Compared:
         self.slices = [slice(first, first + step) for first in range(0, found.size, step)]
         self.gaps = np.empty(found.size, np.float32)
         self.open, self.is_off = np.empty((2, found.size), bool)
+        self.was_still = np.zeros(found.size, bool)
         worst, largest, other = 0.0, 0.0, reference.other_part(name)
         for at in self.slices:
             errors, sizes, place = self._errors(at), _sizes(self.answer[at]), self._place(at)
@@ -167,9 +179,15 @@ class _Compared:
         for at in (at for at in self.slices if self.open[at].any()):
             if is_disturbed:
                 departure = _distance(trial[at], exact[at])
+                self.was_still[at] |= departure == 0
                 self.open[at] &= (self.gaps[at] > self.reference.gain * departure) | (departure == np.inf)
             else:
                 self.open[at] &= _distance(self.found[at], trial[at]) > self._place(at)
+
+    def explain_clamped(self, trial: Array) -> None:
+        at = np.flatnonzero(self.open & self.was_still)
+        departure = _distance(trial.reshape(-1)[at], self.reference.exact[self.name].reshape(-1)[at])
+        self.open[at] = (self.gaps[at] > departure) | (departure == np.inf)
 
     def failure(self) -> Verdict | None:
         """Lost digits come first, since they have a way out. Where no operation is to blame, the order of a sum is."""

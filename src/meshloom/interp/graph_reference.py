@@ -80,6 +80,10 @@ class GraphReference(Reference):
                 yield self.nearest, False
             yield self.results(_Disturbed(self, seed, self.arithmetic), self.stored), True
 
+    def strong_trials(self) -> Iterator[Results]:
+        for seed in count(1) if self.gain == NARROW_GAIN else ():
+            yield self.results(_Disturbed(self, seed, self.arithmetic, self.gain), self.stored)
+
     def own_answers(self) -> Iterator[Results]:
         if not self.has_doubles:
             yield self.nearest
@@ -190,20 +194,21 @@ class _Disturbed(_Doubles):
 
     mode = Mode.DISTURBED
 
-    def __init__(self, reference: GraphReference, seed: int, arithmetic: Arithmetic) -> None:
+    def __init__(self, reference: GraphReference, seed: int, arithmetic: Arithmetic, strength: float = 1) -> None:
         super().__init__(reference)
-        self.seed, self.arithmetic = seed, arithmetic
+        self.seed, self.arithmetic, self._strength = seed, arithmetic, strength
         self._random = np.random.default_rng((seed + 1) // 2)
         self._narrow_sums: dict[str, float] = {}
         """For each tensor of sums from a narrow accumulator, the share that its roundings take of what it holds."""
 
     def _noise(self, values: Array) -> Array:
-        """From -1 to 1. Each even seed gives the negative of the seed before it."""
+        """Up to its strength, either way. Each even seed gives the negative of the seed before it."""
         mixed = np.atleast_1d(values).view(np.uint64) ^ np.uint64((self.seed + 1) // 2 * 0x9E3779B97F4A7C15 % 2**64)
         for factor in (0xBF58476D1CE4E5B9, 0x94D049BB133111EB):
             mixed ^= mixed >> np.uint64(31)
             mixed *= np.uint64(factor)
-        return (mixed.view(np.int64) * (2.0**-63 if self.seed % 2 else -(2.0**-63))).reshape(values.shape)
+        scale = self._strength * (2.0**-63 if self.seed % 2 else -(2.0**-63))
+        return (mixed.view(np.int64) * scale).reshape(values.shape)
 
     def _dithered(self, values: Array, precision: Precision) -> Array:
         plain = nearest(values, precision)
@@ -251,7 +256,7 @@ class _Disturbed(_Doubles):
         else:
             signs = self._random.integers(-128, 128, totals.shape, np.int8) + np.float32(0.5)
             signs *= 1 if self.seed % 2 else -1
-        return totals + np.copysign(np.where(reach < np.inf, reach, 0), signs)
+        return totals + np.copysign(np.where(reach < np.inf, self._strength * reach, 0), signs)
 
 
 def _summed(terms: Sequence[Array], axes: tuple[int, ...], at: Operation) -> Array:
