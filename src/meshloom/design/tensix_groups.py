@@ -54,7 +54,7 @@ class FloatImmediate(Record, frozen=True):
         return not self.scalar and 2.0**-126 <= abs(self.value) <= 2.0**126
 
 
-class Indexed(Record, frozen=True):
+class WindowLookup(Record, frozen=True):
     """Moves an address by `stride` for each unit of the integer that `window` addresses, as a graph's `Lookup` does."""
 
     window: Layout
@@ -85,7 +85,7 @@ class _Transfer(Node, frozen=True):
     @property
     def run(self) -> int:
         """How many elements along a row lie side by side, and need only one address."""
-        if self.columns is None or (self.indexed and any(d.stride for d in self.indexed.window.axes[self.columns])):
+        if self.columns is None or (self.lookup and any(d.stride for d in self.lookup.window.axes[self.columns])):
             return 1
         last = self.window.axes[self.columns][-1]
         return last.size if last.stride == 1 and (last.border < 0 or last.step == 1) else 1
@@ -93,7 +93,7 @@ class _Transfer(Node, frozen=True):
     @property
     def pitch(self) -> int:
         """The step from one row of the window to the next, if a slot's rows could lie so far apart too; or else 0."""
-        if self.grain != "runs" or self.indexed or self.rows is None:
+        if self.grain != "runs" or self.lookup or self.rows is None:
             return 0
         last = self.window.axes[self.rows][-1]
         return last.stride if last.stride > 0 and not last.stride % TILE and last.step >= 0 else 0
@@ -111,13 +111,13 @@ class _Transfer(Node, frozen=True):
         return pitch, rows * columns if pitch == columns else columns
 
     @property
-    def indexed(self) -> Indexed | None:
+    def lookup(self) -> WindowLookup | None:
         return None
 
     @property
     def cached(self) -> bool:
         """Whether it needs its engine's cache."""
-        return bool(self.indexed or (self.grain == "elements" and self.window.tensor))
+        return bool(self.lookup or (self.grain == "elements" and self.window.tensor))
 
 
 class Gather(_Transfer, frozen=True):
@@ -129,11 +129,7 @@ class Gather(_Transfer, frozen=True):
 
     fill: FloatImmediate = FloatImmediate()
     byte: int | None = None
-    lookup: Indexed | None = None
-
-    @property
-    def indexed(self) -> Indexed | None:
-        return self.lookup
+    lookup: WindowLookup | None = None
 
 
 class Scatter(_Transfer, frozen=True):

@@ -71,7 +71,7 @@ def _readers(program: Sequence[Op], loops: tuple[tuple[str, int, int], ...], fir
 def _windows(op: Op) -> list[Layout]:
     if not isinstance(op, Gather):
         return []
-    tables = [op.indexed.window] if op.indexed else []
+    tables = [op.lookup.window] if op.lookup else []
     return tables + [op.window] * bool(op.grain == "elements" and op.window.tensor)
 
 
@@ -120,9 +120,7 @@ class _AlikeEngines:
 
     def _gap(self, reader: _CachePass) -> int:
         """How many columns of a run may be passed over, and no line missed."""
-        if reader.op.columns is None or (
-            reader.op.indexed and reader.window is reader.op.window and reader.op.run == 1
-        ):
+        if reader.op.columns is None or (reader.op.lookup and reader.window is reader.op.window and reader.op.run == 1):
             return 1
         stride = abs(reader.window.axes[reader.op.columns][-1].stride) * element_bytes(
             self.tensors[reader.window.tensor]
@@ -176,9 +174,9 @@ class _AlikeEngines:
         for number, border in enumerate(window.borders if window is op.window else ()):
             down, across = _summed(window, indexes, number)
             is_real = is_real & (down >= -across) & (down < border.limit - across)
-        if op.indexed and window is op.window:  # the indexes are taken to be random
-            drawn = np.add(*_summed(op.indexed.window, indexes)) ** 2 * _GOLDEN % 1
-            addresses = addresses + (drawn * op.indexed.limit).astype(np.int64) * op.indexed.stride
+        if op.lookup and window is op.window:  # the indexes are taken to be random
+            drawn = np.add(*_summed(op.lookup.window, indexes)) ** 2 * _GOLDEN % 1
+            addresses = addresses + (drawn * op.lookup.limit).astype(np.int64) * op.lookup.stride
         lines, is_real = np.broadcast_arrays(
             addresses // (LINE_BYTES // element_bytes(self.tensors[window.tensor])), is_real
         )

@@ -78,7 +78,7 @@ def estimate_group(design: Design) -> Estimate:
         peak_macs=peak,
         assumed=(
             "the vector unit and the gathering engines run at assumed rates",
-            *random * any(isinstance(op, Gather) and bool(op.indexed) and op.grain == "elements" for op, _ in found),
+            *random * any(isinstance(op, Gather) and bool(op.lookup) and op.grain == "elements" for op, _ in found),
         ),
         details={
             "multicast": ", ".join(name for name, feed in feeds.items() if feed.sharers > 1) or "none",

@@ -198,10 +198,10 @@ class Pricing:
             for axis, side in zip((op.rows, op.columns), shape, strict=True)
         ]
         cycles, size = runs * target.core.address_cycles, rows * columns * width
-        if op.indexed:
+        if op.lookup:
             cycles += runs * target.core.address_cycles + latency * ceil_div(rows * 4, LINE_BYTES)
         if op.grain == "runs":
-            joined = run if op.indexed else _mean_transfer(window.axes[op.columns or 0], round(columns))
+            joined = run if op.lookup else _mean_transfer(window.axes[op.columns or 0], round(columns))
             if op.plane:
                 planes, stretches = (
                     ceil(columns / op.plane),
@@ -219,7 +219,7 @@ class Pricing:
         if not reads:
             return cycles + (runs + size / LINE_BYTES) * target.noc.issue_cycles, size * prod(filled)
         lines = lines_touched([*across, *down], width) if tensor else 0
-        if (lines > CACHE_LINES and lines_touched(across, width) > CACHE_LINES / 2) or (op.indexed):
+        if (lines > CACHE_LINES and lines_touched(across, width) > CACHE_LINES / 2) or op.lookup:
             lines = rows * lines_touched(across, width)
         elif lines <= CACHE_LINES:
             lines *= min((uncached_share([*across, *down], shift, width) for shift in shifts), default=1)
@@ -242,7 +242,7 @@ def _batched(found: list[NestedOp]) -> set[str]:
     """The buffers whose gathers share the barrier of a later one, as do the taps of a window that is written out."""
     taps = defaultdict[object, list[str]](list)
     for op, counters in found:
-        if isinstance(op, Gather) and op.grain == "runs" and not op.indexed:
+        if isinstance(op, Gather) and op.grain == "runs" and not op.lookup:
             taps[op.window.tensor, op.window.axes, op.origin, counters].append(op.buffer)
     order = [op.buffer for op, _ in found if isinstance(op, Gather | Scatter)]
     following = dict(pairwise(order))
@@ -274,7 +274,7 @@ def _shifts(found: list[NestedOp]) -> Iterator[list[int]]:
     """How far each gather lies from those before it that walk the same tensor alike, as a stencil's taps do."""
     offsets: dict[object, list[int]] = {}
     for op, counters in found:
-        if isinstance(op, Gather) and op.cached and not op.indexed:
+        if isinstance(op, Gather) and op.cached and not op.lookup:
             earlier = offsets.setdefault((op.window.tensor, op.window.axes, op.origin, counters), [])
             yield [op.window.offset - each for each in earlier]
             earlier.append(op.window.offset)

@@ -115,7 +115,7 @@ class MovementPrinter(Printer):
         self.accessors = {tensor: tensor.lower() for tensor in self._page_bytes}
         """The name in C++ of each tensor that it moves."""
         for op in self._windowed:
-            for tensor in filter(None, (op.window.tensor, op.indexed.window.tensor if op.indexed else "")):
+            for tensor in filter(None, (op.window.tensor, op.lookup.window.tensor if op.lookup else "")):
                 self.accessors[tensor] = f"tensor{self._numbers[tensor]}"
                 self._page_bytes[tensor] = str(tile_bytes(held_as(self.tensors[tensor])))
         self.sent = list(dict.fromkeys(op.buffer for op in ops if isinstance(op, Multicast)))

@@ -21,9 +21,9 @@ def _library() -> dict[str, str]:
 def transfer(op: Gather | Scatter, printer: Printer, tensors: dict[str, str], numbers: dict[str, int]) -> str:
     """The call that starts it. `tensors` are the accessors' names, and `numbers` the tensors' places in the design."""
     needed = ["page"] * (op.grain != "tiles") + ["runs"] * (op.grain == "runs")
-    for name in needed + ["elements"] * (op.grain == "elements" or bool(op.indexed)):
+    for name in needed + ["elements"] * (op.grain == "elements" or bool(op.lookup)):
         printer.helpers[name] = _library()[name]
-    windows = [op.window, *([op.indexed.window] if op.indexed else [])]
+    windows = [op.window, *([op.lookup.window] if op.lookup else [])]
     moving = [n for n in range(len(op.origin)) if any(d.stride or d.step for each in windows for d in each.axes[n])]
     moving = sorted({*moving, *(each for each in (op.rows, op.columns) if each is not None)})
     given = [
@@ -131,14 +131,14 @@ class _WindowLoops:
         ]
 
     def _address(self) -> list[str]:
-        window, indexed = self.op.window, self.op.indexed
+        window, lookup = self.op.window, self.op.lookup
         lines, address = [], self._sum(window)
-        if indexed:
-            found = f"cache.find<int32_t>(table, {self.numbers[indexed.window.tensor]}, {self._sum(indexed.window)})"
+        if lookup:
+            found = f"cache.find<int32_t>(table, {self.numbers[lookup.window.tensor]}, {self._sum(lookup.window)})"
             lines.append(f"const int32_t given = *{found};")
-            wrapped = f"given + (given < 0) * {indexed.limit}"
-            lines.append(f"const uint32_t index = std::min<uint32_t>({wrapped}, {indexed.limit - 1});")
-            address += f" + index * {indexed.stride}"
+            wrapped = f"given + (given < 0) * {lookup.limit}"
+            lines.append(f"const uint32_t index = std::min<uint32_t>({wrapped}, {lookup.limit - 1});")
+            address += f" + index * {lookup.stride}"
         return [*lines, f"const uint32_t address = {address};"]
 
     def _action(self) -> list[str]:

@@ -54,7 +54,7 @@ class Windows:
             )
             return Started(partial(_fill, op, slot, _byte(addresses, op.byte)), cycles, 0.0)
         tensor, busy = self.chip.declared[op.window.tensor], 0.0
-        if isinstance(op, Gather) and op.indexed:
+        if isinstance(op, Gather) and op.lookup:
             addresses, busy = self._looked_up(op, addresses, slot)
         if (op.grain == "tiles") != bool(tensor.paging):
             raise CheckFailed(f"{self.process.stage.name} takes {tensor.name} for paged otherwise than it is")
@@ -118,14 +118,14 @@ class Windows:
         return addresses, real
 
     def _looked_up(self, op: Gather, addresses: Array, slot: Array) -> tuple[Array, float]:
-        assert op.indexed
-        table, limit = self.chip.declared[op.indexed.window.tensor], op.indexed.limit
-        places, _ = self._addresses(op, op.indexed.window, *slot.shape)
+        assert op.lookup
+        table, limit = self.chip.declared[op.lookup.window.tensor], op.lookup.limit
+        places, _ = self._addresses(op, op.lookup.window, *slot.shape)
         indexes = self.chip.machine.state.tensors[table.name][places].astype(np.int64)
         if (outside := indexes[(indexes < -limit) | (indexes >= limit)]).size:
             raise BadInput(f"index {outside[0]} is outside an axis of {limit}", field=table.name)
         cycles = self._missed(table, places.ravel()) + self._runs(op, addresses) * self.target.core.address_cycles
-        return addresses + indexes % limit * op.indexed.stride, cycles
+        return addresses + indexes % limit * op.lookup.stride, cycles
 
     def _gather(self, op: Gather, slot: Array, memory: Array, addresses: Array, real: Array) -> None:
         values = memory[np.where(real, addresses, 0)]

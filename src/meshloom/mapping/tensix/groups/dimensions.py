@@ -65,9 +65,9 @@ class Dimensions(NamedTuple):
 
     def access(self, layout: Layout, term: TileTerm | None = None) -> AlignedWindow:
         """A read's, or with no `term` a write's."""
-        indexed = term.indexed if term else None
-        indexed = indexed and replace(indexed, window=by_dimension(indexed.window, self.variables))
-        return AlignedWindow(by_dimension(layout, self.variables), term is None, indexed)
+        lookup = term.lookup if term else None
+        lookup = lookup and replace(lookup, window=by_dimension(lookup.window, self.variables))
+        return AlignedWindow(by_dimension(layout, self.variables), term is None, lookup)
 
 
 def planned_transfer(

@@ -18,7 +18,7 @@ def slots_in_shard(
     move from one part to the next."""
     window, (rows, columns) = op.window, slot
     moving = [n for n, axis in enumerate(window.axes) if any(digit.stride for digit in axis)]
-    if op.grain == "elements" or op.indexed or window.borders or window.offset:
+    if op.grain == "elements" or op.lookup or window.borders or window.offset:
         return 0
     if any(len(window.axes[n]) > 1 for n in moving):
         return 0

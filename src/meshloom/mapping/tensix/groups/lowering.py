@@ -321,8 +321,8 @@ class GroupLowering:
         if half:
             origin[half[0]] = origin[half[0]].times(2).shifted(half[1])
         gather = Gather(transfer.window, name, tuple(origin), *frame, transfer.grain)
-        indexed = self.dimensions.access(term.layout, term).indexed
-        scope.ops.append(replace(gather, fill=term.literal, byte=term.byte, lookup=indexed))
+        lookup = self.dimensions.access(term.layout, term).lookup
+        scope.ops.append(replace(gather, fill=term.literal, byte=term.byte, lookup=lookup))
         return name
 
     def _read(self, term: TileTerm, frame: SlotFrame, loops: Open, scope: LoopBody) -> str:

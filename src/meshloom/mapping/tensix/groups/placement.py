@@ -58,7 +58,7 @@ def wishes(group: Graph, target: Tensix) -> dict[str, Wish]:
             )
             rows = next((dimensions.sizes[dimension] for dimension in outermost), size)
         found[layout.tensor] = Wish(transfer.paging, row, rows)
-    found |= {term.indexed.window.tensor: Wish(FLAT) for term in terms.every if term.indexed}
+    found |= {term.lookup.window.tensor: Wish(FLAT) for term in terms.every if term.lookup}
     return {each.name: found.get(each.name, Wish(FLAT)) for each in group.tensors if each.role != "temporary"}
 
 

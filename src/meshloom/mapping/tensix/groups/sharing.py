@@ -98,10 +98,10 @@ def sharings(dimensions: Dimensions, divisible: list[int], target: Tensix, cores
     longest_first = tuple(sorted(in_order, key=lambda each: -extents[each]))
     seen = set[object]()
     teams_of = sorted(product(range(1, mesh.rows + 1), range(1, mesh.cols + 1)), key=prod)
-    for (h, w), indexed in product(teams_of, dict.fromkeys([longest_first, in_order])):
+    for (h, w), order in product(teams_of, dict.fromkeys([longest_first, in_order])):
         splits, room = [1] * len(extents), (mesh.rows // h) * (mesh.cols // w)
         room = min(room, cores // (h * w)) if cores else room
-        for each in indexed if room else ():
+        for each in order if room else ():
             most = min(room, extents[each])
             splits[each] = most if cores else even_cut(extents[each], most)
             room //= splits[each]

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from math import inf, prod
 
-from meshloom.design.tensix_groups import EXACT, IN_FLOATS, STORED_EXACT, VECTOR_OPS, FloatImmediate, Indexed
+from meshloom.design.tensix_groups import EXACT, IN_FLOATS, STORED_EXACT, VECTOR_OPS, FloatImmediate, WindowLookup
 from meshloom.errors import Refused
 from meshloom.ir.function import Apply, Const, Expr, Var
 from meshloom.ir.graph import Graph, Operation, TensorRead, index
@@ -36,7 +36,7 @@ class TileTerm:
     layout: Layout | None = None
     literal: FloatImmediate = field(default_factory=FloatImmediate)
     byte: int | None = None
-    indexed: Indexed | None = None
+    lookup: WindowLookup | None = None
     bound: float | None = None
     truth: bool = False
     stored: Precision | None = None
@@ -79,9 +79,9 @@ class TileTerms:
     def _check_aliases(self) -> None:
         """Cores do not wait for each other, so a tensor is changed in place only element by element."""
         for layout, _ in self.outputs:
-            reads = [term for term in self.every if term.layout and _may_meet(term.layout, layout, bool(term.indexed))]
-            indexes = [term for term in self.every if term.indexed and term.indexed.window.tensor == layout.tensor]
-            alike = all(term.layout == layout and not term.indexed for term in reads)
+            reads = [term for term in self.every if term.layout and _may_meet(term.layout, layout, bool(term.lookup))]
+            indexes = [term for term in self.every if term.lookup and term.lookup.window.tensor == layout.tensor]
+            alike = all(term.layout == layout and not term.lookup for term in reads)
             folded = self.folded & moving(layout)
             if indexes or (reads and (folded or not alike or len(self.outputs) > 1)):
                 raise unfusable(f"it reads {layout.tensor} while it overwrites it")
@@ -124,25 +124,25 @@ class TileTerms:
 
     def _read(self, number: int, op: Operation, read: TensorRead) -> TileTerm:
         self._check_format(op, read.layout.tensor)
-        layout, indexed = self.variables.spelled(number, read.layout), None
+        layout, lookup = self.variables.spelled(number, read.layout), None
         if read.lookup:
             (source,) = (each for each in op.reads if each.name == read.lookup.index)
             if source.layout.tensor in self._made:
                 raise unfusable("it computes the indexes of its own look-up")
             if source.lookup or source.layout.borders:
                 raise refusal(op, "look up through two tables at once", "Lookup")
-            indexed = Indexed(self.variables.spelled(number, source.layout), read.lookup.stride, read.lookup.limit)
+            lookup = WindowLookup(self.variables.spelled(number, source.layout), read.lookup.stride, read.lookup.limit)
         precision = self.tensors[layout.tensor].precision
         if precision.is_float:
-            return self._leaf(layout, FloatImmediate.of(read.fill), None, indexed)
-        return self._integer(layout, min(2 ** (precision.bits - 1), STORED_EXACT), int(read.fill), indexed)
+            return self._leaf(layout, FloatImmediate.of(read.fill), None, lookup)
+        return self._integer(layout, min(2 ** (precision.bits - 1), STORED_EXACT), int(read.fill), lookup)
 
-    def _integer(self, layout: Layout, bound: int, fill: int = 0, indexed: Indexed | None = None) -> TileTerm:
+    def _integer(self, layout: Layout, bound: int, fill: int = 0, lookup: WindowLookup | None = None) -> TileTerm:
         """The sum of its bytes."""
         parts = []
         for byte in range(max(1, ceil_div(bound.bit_length(), 8))):
             part = (abs(fill) & 255 << 8 * byte) * (-1 if fill < 0 else 1)
-            parts.append(self._leaf(layout, FloatImmediate.of(part), byte, indexed))
+            parts.append(self._leaf(layout, FloatImmediate.of(part), byte, lookup))
             parts[-1].bound = min(bound, 255 << 8 * byte)
         total = parts[0]
         for higher in parts[1:]:
@@ -150,12 +150,12 @@ class TileTerms:
             total.bound = bound
         return total
 
-    def _leaf(self, layout: Layout, fill: FloatImmediate, byte: int | None, indexed: Indexed | None) -> TileTerm:
-        variables = moving(layout) | (moving(indexed.window) if indexed else frozenset())
+    def _leaf(self, layout: Layout, fill: FloatImmediate, byte: int | None, lookup: WindowLookup | None) -> TileTerm:
+        variables = moving(layout) | (moving(lookup.window) if lookup else frozenset())
         fill = fill if layout.borders else FloatImmediate()
-        term = TileTerm("read", (), variables, layout=layout, literal=fill, byte=byte, indexed=indexed)
+        term = TileTerm("read", (), variables, layout=layout, literal=fill, byte=byte, lookup=lookup)
         term.stored = self.tensors[layout.tensor].precision if byte is None else None
-        return self._interned.setdefault((layout, fill, byte, indexed), term)
+        return self._interned.setdefault((layout, fill, byte, lookup), term)
 
     def _literal(self, literal: FloatImmediate, value: int | float) -> TileTerm:
         whole = isinstance(value, int)
@@ -205,9 +205,9 @@ class TileTerms:
         return term
 
 
-def _may_meet(read: Layout, written: Layout, indexed: bool) -> bool:
+def _may_meet(read: Layout, written: Layout, lookup: bool) -> bool:
     (low, high), (first, last) = (each.reach for each in (read, written))
-    return read.tensor == written.tensor and (indexed or (low <= last and first <= high))
+    return read.tensor == written.tensor and (lookup or (low <= last and first <= high))
 
 
 def _bound(op: str, bounds: list[float]) -> float:

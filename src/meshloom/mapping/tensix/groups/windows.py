@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from math import gcd, prod
 from typing import NamedTuple
 
-from meshloom.design.tensix_groups import Gather, Grain, Indexed, Scatter
+from meshloom.design.tensix_groups import Gather, Grain, Scatter, WindowLookup
 from meshloom.ir.layout import Digit, Layout
 from meshloom.ir.tensor import Tensor
 from meshloom.ir.views import merged
@@ -26,7 +26,7 @@ class AlignedWindow(NamedTuple):
 
     window: Layout
     writes: bool = False
-    indexed: Indexed | None = None
+    lookup: WindowLookup | None = None
 
 
 class TransferPlan(NamedTuple):
@@ -54,7 +54,7 @@ def tiled_transfer(
     access: AlignedWindow, tiled: list[int], tensor: Tensor, paging: Paging | None
 ) -> TransferPlan | None:
     """With no `paging`, the tensor is paged to suit, in its own shape if that will do."""
-    if access.indexed or access.window.borders or not tensor.precision.is_float or paging == FLAT:
+    if access.lookup or access.window.borders or not tensor.precision.is_float or paging == FLAT:
         return None
     for frame in frames(access, tiled):
         for each in [paging] if paging else _pagings(access.window, frame, tensor):
@@ -74,8 +74,8 @@ def flat_transfer(access: AlignedWindow, tiled: list[int], tensor: Tensor | None
         *outer, run = window.axes[frame[1]]
         unit = target.alignment(tensor.tier, access.writes) // 2
         steps = [digit.stride for digit in window.digits if digit is not run]
-        steps += [window.offset, run.size if outer else 0, access.indexed.stride if access.indexed else 0]
-        looks_up = access.indexed and any(digit.stride for digit in access.indexed.window.axes[frame[1]])
+        steps += [window.offset, run.size if outer else 0, access.lookup.stride if access.lookup else 0]
+        looks_up = access.lookup and any(digit.stride for digit in access.lookup.window.axes[frame[1]])
         if run.stride == 1 and run.border < 0 and not looks_up and not any(step % unit for step in steps):
             return TransferPlan(frame, "runs", window, FLAT)
     return TransferPlan(frame, "elements", window, FLAT)

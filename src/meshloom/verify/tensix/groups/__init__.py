@@ -194,17 +194,17 @@ class _GroupProof:
                 owed[op.buffer] = Traded(self._block(op, self.source.stored[address.tensor][1], address.moving), loops)
                 writes.append((address, op.origin, loops))
                 continue
-            indexed = op.indexed and (flat_address(op.indexed.window, sizes), op.indexed.stride, op.indexed.limit)
-            require(not indexed or self.tensors[indexed[0].tensor].paging == (), "takes tiles for a table of indexes")
-            whole = not indexed or all(op.window.shape[each] == sizes[each] for each in indexed[0].moving)
+            lookup = op.lookup and (flat_address(op.lookup.window, sizes), op.lookup.stride, op.lookup.limit)
+            require(not lookup or self.tensors[lookup[0].tensor].paging == (), "takes tiles for a table of indexes")
+            whole = not lookup or all(op.window.shape[each] == sizes[each] for each in lookup[0].moving)
             require(whole, f"has a window of '{address.tensor}' cut short")
-            term = symbols.form("read", (address, op.fill if address.borders else FloatImmediate(), op.byte, indexed))
+            term = symbols.form("read", (address, op.fill if address.borders else FloatImmediate(), op.byte, lookup))
             fed[op.buffer] = Traded(
-                self._block(op, term, address.moving | (indexed[0].moving if indexed else set())), loops
+                self._block(op, term, address.moving | (lookup[0].moving if lookup else set())), loops
             )
             reads += [
-                (address, None if indexed else op.origin, loops),
-                *([(indexed[0], None, loops)] if indexed else []),
+                (address, None if lookup else op.origin, loops),
+                *([(lookup[0], None, loops)] if lookup else []),
             ]
         for read in reads:
             changed = any(

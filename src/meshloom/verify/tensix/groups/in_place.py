@@ -17,7 +17,7 @@ def check_slots(op: Gather | Scatter, loops: CountedLoops, tensor: Tensor | None
     require(tensor and tensor.shard, f"lays buffer '{op.buffer}' over '{name}', which has no shards")
     assert tensor
     moving = [axis for axis in window.axes if any(digit.stride for digit in axis)]
-    plain = op.grain != "elements" and not op.indexed and not window.borders and all(len(each) == 1 for each in moving)
+    plain = op.grain != "elements" and not op.lookup and not window.borders and all(len(each) == 1 for each in moving)
     if plain and op.grain == "runs":
         plain = op.pitch == op.run == columns * TILE and op.plane in (0, op.pitch)
     require(plain, f"has blocks that do not lie in '{name}' as they do in buffer '{op.buffer}'")

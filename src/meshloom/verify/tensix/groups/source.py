@@ -102,7 +102,7 @@ class GroupSource:
         return PointAddress(layout.tensor, layout.offset, walks, layout.borders)
 
     def _read(self, read: TensorRead, op: Operation) -> int:
-        address, tensor, indexed = self._address(read.layout, op), self.tensors[read.layout.tensor], None
+        address, tensor, lookup = self._address(read.layout, op), self.tensors[read.layout.tensor], None
         if tensor.name in self._made:
             made, value = self._made[tensor.name]
             require(address == made and not read.lookup, f"'{tensor.name}' is read at other places than it is made")
@@ -112,18 +112,18 @@ class GroupSource:
             (index,) = (each for each in op.reads if each.name == read.lookup.index)
             plain = not index.lookup and not index.layout.borders and index.layout.tensor not in self._made
             require(plain and not self.tensors[index.layout.tensor].precision.is_float, "an index is not a plain read")
-            indexed = self._address(index.layout, op), read.lookup.stride, read.lookup.limit
+            lookup = self._address(index.layout, op), read.lookup.stride, read.lookup.limit
         fill = read.fill if address.borders else 0
         if tensor.precision.is_float:
-            return self.symbols.form("read", (address, FloatImmediate.of(fill), None, indexed))
-        return self._integer(address, min(2 ** (tensor.precision.bits - 1), STORED_EXACT), int(fill), indexed)
+            return self.symbols.form("read", (address, FloatImmediate.of(fill), None, lookup))
+        return self._integer(address, min(2 ** (tensor.precision.bits - 1), STORED_EXACT), int(fill), lookup)
 
-    def _integer(self, address: PointAddress, bound: int, fill: int, indexed: object) -> int:
+    def _integer(self, address: PointAddress, bound: int, fill: int, lookup: object) -> int:
         """An integer is the sum of the bytes of its magnitude, each with its sign."""
         parts = []
         for byte in range(3 if bound >= 2**16 else 2 if bound >= 2**8 else 1):
             own = FloatImmediate.of((abs(fill) >> 8 * byte) % 256 * 256**byte * (-1 if fill < 0 else 1))
-            parts.append(self.symbols.form("read", (address, own, byte, indexed)))
+            parts.append(self.symbols.form("read", (address, own, byte, lookup)))
             self.symbols.bounds[parts[-1]] = min(bound, 255 * 256**byte)
         self.symbols.bounds[number := self.symbols.apply("fadd", *parts)] = bound
         return number

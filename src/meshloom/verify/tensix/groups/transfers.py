@@ -35,7 +35,7 @@ def address_of(
         require(tensor and tensor.paging and floats, f"takes '{name}' for tiles of floats, which it is not")
         assert tensor
         require(buffer.precision is tensor.precision, f"keeps '{name}' in a buffer of another format")
-        require(not (op.indexed) and not op.window.borders, f"bends the tiles of '{name}'")
+        require(not op.lookup and not op.window.borders, f"bends the tiles of '{name}'")
         return _from_pages(op, tensor, sizes)
     require(not tensor or tensor.paging == (), f"takes '{name}' for flat, which it is not")
     wide = tensor is not None and (tensor.precision is Precision.Fp32 or not (floats or reads))
@@ -50,7 +50,7 @@ def address_of(
         steps = [
             digit.stride for n, axis in enumerate(op.window.axes) for digit in (outer if n == op.columns else axis)
         ]
-        steps += [op.window.offset, run.size * bool(outer), op.indexed.stride if op.indexed else 0]
+        steps += [op.window.offset, run.size * bool(outer), op.lookup.stride if op.lookup else 0]
         require(run.border < 0, f"moves runs of '{name}' that a border may cut")
         unit = target.alignment(tensor.tier, not reads)
         require(
@@ -63,7 +63,7 @@ def checked_pitch(op: Gather | Scatter, width: int) -> int:
     """How far apart the rows of a plane lie, in a block so wide. Each plane must lie within one run, and a write must
     own all that is between its rows."""
     name = op.window.tensor
-    require(op.grain == "runs" and not op.indexed and op.rows is not None, f"has no rows of '{name}' to move at once")
+    require(op.grain == "runs" and not op.lookup and op.rows is not None, f"has no rows of '{name}' to move at once")
     assert op.rows is not None and op.columns is not None
     (*outer, run), row = op.window.axes[op.columns], op.window.axes[op.rows][-1]
     whole = op.plane > 0 and not (op.plane % TILE or row.stride % TILE or width % op.plane)
