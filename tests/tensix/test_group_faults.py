@@ -355,3 +355,14 @@ def test_a_coarser_buffer_is_refuted():
     design = mapped("softmax")
     for number, buffer in enumerate(design.phases[0].buffers):
         assert not certify(put(design, ("phases", 0, "buffers", number, "precision"), Precision.Bfp8)).rechecked, buffer
+
+
+def test_planes_that_overhang_a_flattened_block_are_refuted(tmp_path):
+    graph = models.Graph()
+    x = graph.input("x", [1, 32, 8, 8])
+    for _ in range(2):
+        x = graph.Relu(graph.Conv(x, graph.weight(32, 32, 3, 3, terms=288), pads=[1] * 4))
+    design = meshloom.compile(graph.save(tmp_path / "m.onnx", x), TARGET).design
+    part = next(each for each in design.parts if "flatten=True" in repr(each.phases))
+    wider = rewritten(part, lambda op: [replace(op, plane=7 * 32) if getattr(op, "flatten", False) else op])
+    assert certify(part) and "do not divide its block" in "".join(certify(wider).failures)
