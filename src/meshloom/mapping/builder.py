@@ -24,6 +24,7 @@ class PhaseBuilder:
         self.windows: dict[str, Layout] = {}
         self.region = 0
         """The region that new stages join."""
+        self._first_nets: dict[tuple[int, str], int] = {}
         self._ports: dict[tuple[int, str, bool], int] = {}
 
     def unit(self, name: str, kind: str, site: int = -1) -> int:
@@ -45,6 +46,7 @@ class PhaseBuilder:
     def net(self, name: str, root: int, leaves: Iterable[int], network: str = "vector", join: bool = False) -> Net:
         """A net between fresh ports of the given units."""
         ends = tuple([self.pin(leaf, network, join) for leaf in leaves])
+        self._first_nets.setdefault((root, network), len(self.nets))
         self.nets.append(Net(name, network, self.pin(root, network, not join), ends, join))
         return self.nets[-1]
 
@@ -57,11 +59,11 @@ class PhaseBuilder:
 
     def branch(self, name: str, root: int, leaf: int) -> None:
         """Adds a leaf to the vector net that leaves a unit, or makes that net."""
-        for number, net in enumerate(self.nets):
-            if net.root.unit == root and net.network == "vector":
-                self.nets[number] = replace(net, leaves=(*net.leaves, self.pin(leaf, "vector", output=False)))
-                return
-        self.net(name, root, [leaf])
+        if (number := self._first_nets.get((root, "vector"))) is None:
+            self.net(name, root, [leaf])
+        else:
+            net = self.nets[number]
+            self.nets[number] = replace(net, leaves=(*net.leaves, self.pin(leaf, "vector", output=False)))
 
     def stage(self, name: str, host: str, level: int, units: Iterable[int] = ()) -> int:
         """A stage that `program` completes, once the channels that it waits on have numbers."""

@@ -110,7 +110,9 @@ def check_accesses(
                 for unit in (access.units or getattr(memories[access.box.memory], "units", ())) if writing else ():
                     writers[unit].add(stage)
                 if access.units and not fault:
-                    fault = shared_homes.fault(access, op, domain, phase, tensors)
+                    memory = memories[access.box.memory]
+                    home = memory.units if isinstance(memory, Buffer) else ()
+                    fault = shared_homes.fault(access, op, domain, phase, tensors.get(memory.name), home)
                     shared |= {(unit, writing): target.pmu.banks * 32 for unit in access.units}
                 if (words := prod(access.box.extent)) > room and words > room + prod(memories[access.box.memory].shape):
                     fault = "with a box larger than its tensor and the whole chip"

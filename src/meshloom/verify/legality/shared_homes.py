@@ -1,6 +1,5 @@
 """A stream that reaches only some units of a tensor's home touches no word of the others."""
 
-from collections.abc import Mapping
 from math import prod
 
 from meshloom.design.access import Access
@@ -12,14 +11,12 @@ from meshloom.ir.tensor import Tensor
 from meshloom.verify.iteration_domain import Domain, span
 
 
-def fault(access: Access, op: Op, domain: Domain, phase: Phase, tensors: Mapping[str, Tensor]) -> str:
-    """What is wrong with an access that lists its units, if anything."""
+def fault(access: Access, op: Op, domain: Domain, phase: Phase, tensor: Tensor | None, home: tuple[int, ...]) -> str:
+    """What is wrong with an access that lists its units, if anything. Its memory is the `tensor`, on the `home`."""
     box, window = access.box, phase.windows.get(access.box.memory)
-    name = window.tensor if window else box.memory
-    home = next((buffer.units for buffer in phase.buffers if buffer.name == name), ())
-    if name not in tensors or not isinstance(op, Move) or not set(access.units) <= set(home):
+    if not tensor or not isinstance(op, Move) or not set(access.units) <= set(home):
         return "through units that are not those of a tensor's home"
-    layout, size = window or dense(name, tensors[name].shape), tensors[name].size
+    layout, size = window or dense(tensor.name, tensor.shape), tensor.size
     low = high = layout.offset
     for axis, length, origin, extent in zip(layout.axes, layout.shape, box.origin, box.extent, strict=True):
         first, last = span(origin, domain)
