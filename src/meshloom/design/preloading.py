@@ -81,7 +81,7 @@ def destination(design: Design, preload: Preload) -> PreloadedBuffer:
     return preloaded_buffers(design.part_of(preload.user))[preload.buffer]
 
 
-def guest_name(preload: Preload, name: str) -> str:
+def name_in_courier(preload: Preload, name: str) -> str:
     """What a buffer or a tensor of the user is called in the courier's phase."""
     return f"{name} of call {preload.user}"
 
@@ -94,7 +94,7 @@ def with_preloads(design: Design, courier: int, preloads: Sequence[Preload]) -> 
     buffers, tensors, windows = {each.name: each for each in phase.buffers}, part.tensors_by_name, dict(phase.windows)
     for preload in preloads:
         to = destination(design, preload)
-        name, tensor, window = (guest_name(preload, each) for each in (preload.buffer, to.tensor.name, "window"))
+        name, tensor, window = (name_in_courier(preload, each) for each in (preload.buffer, to.tensor.name, "window"))
         if all(unit.site != to.site for unit in units):
             units.append(Unit(name, "pmu", to.site))
         units.append(Unit(f"preload {name}", "ag", preload.generator))

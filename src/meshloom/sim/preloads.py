@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from meshloom.design.design import Design
-from meshloom.design.preloading import destination, guest_name, preloaded_buffers, with_preloads
+from meshloom.design.preloading import destination, name_in_courier, preloaded_buffers, with_preloads
 from meshloom.ir.formats import Array
 from meshloom.sim.machine import Machine
 from meshloom.sim.memory import BufferState
@@ -32,7 +32,9 @@ class CallPreloading:
         self.design = with_preloads(design, call, self._preloads) if self._preloads else design.part_of(call)
         self._own = preloaded_buffers(design.part_of(call))
         names = ((each, destination(design, each).tensor.name) for each in self._preloads)
-        self.arguments = {guest_name(x, name): whole.weights(design.calls[x.user][0].reads[name]) for x, name in names}
+        self.arguments = {
+            name_in_courier(x, name): whole.weights(design.calls[x.user][0].reads[name]) for x, name in names
+        }
 
     def start(self, machine: Machine) -> None:
         """What was never loaded stays rubbish."""
@@ -41,13 +43,13 @@ class CallPreloading:
             if (slots := self._left.pop((self._call, name), None)) is not None:
                 _state(machine, name).data[: len(slots)] = slots
         for preload, process in zip(self._preloads[::-1], machine.processes[::-1], strict=False):
-            state, process.delay = _state(machine, guest_name(preload, preload.buffer)), preload.delay
+            state, process.delay = _state(machine, name_in_courier(preload, preload.buffer)), preload.delay
             state.data[:] = self._left.get((preload.user, preload.buffer), state.data)
             machine.contended.update(state.buffer.units)
 
     def finish(self, machine: Machine) -> None:
         for preload in self._preloads:
-            self._left[preload.user, preload.buffer] = _state(machine, guest_name(preload, preload.buffer)).data
+            self._left[preload.user, preload.buffer] = _state(machine, name_in_courier(preload, preload.buffer)).data
 
 
 def _state(machine: Machine, buffer: str) -> BufferState:

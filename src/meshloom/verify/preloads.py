@@ -21,7 +21,7 @@ PRELOADED = "the first blocks of an operand are loaded by earlier calls, in room
 
 
 def check(design: Design, findings: Findings) -> None:
-    """Of a part alone, only that its loaders could be run ahead."""
+    """Of a part alone, only that a courier could do its preloaded stages' first moves."""
     target = design.target
     if not isinstance(target, Rdu) or design.options.chips > 1:
         raise Refuted("only one RDU's calls can load for one another")

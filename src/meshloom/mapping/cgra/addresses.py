@@ -13,7 +13,7 @@ from meshloom.ir.function import Function
 from meshloom.mapping.cgra.dfg import in_order
 from meshloom.mapping.lowering.linear import Form
 from meshloom.mapping.lowering.nest import Nest, NestLoop, NestValue, Put, depth, is_access
-from meshloom.mapping.lowering.values import Values
+from meshloom.mapping.lowering.values import NestValues
 
 HeapAccess = NestValue | Put
 
@@ -28,7 +28,7 @@ class Address(NamedTuple):
     checked: tuple[int, ...]
 
 
-def flatten(function: Function, nest: Nest, values: Values) -> dict[HeapAccess, Address]:
+def flatten(function: Function, nest: Nest, values: NestValues) -> dict[HeapAccess, Address]:
     """Rewrites the index of every access in place, as the part that outer loops decide and the rest.
 
     The port checks the address against the whole array. So only an axis after the first needs a check of its own,
@@ -69,7 +69,7 @@ def _outermost_first(form: Form) -> list[NestValue]:
     return sorted(form.unknowns, key=lambda term: (depth(term.scope), term.serial))
 
 
-def _sum(form: Form, values: Values, span: Span) -> NestValue:
+def _sum(form: Form, values: NestValues, span: Span) -> NestValue:
     """The form without its constant, outer terms first so that their sum leaves the inner loops."""
     total = None
     for term in _outermost_first(form):

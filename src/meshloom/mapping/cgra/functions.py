@@ -25,7 +25,7 @@ from meshloom.mapping.cgra.words import configure
 from meshloom.mapping.lowering.lower import Lowering
 from meshloom.mapping.lowering.nest import Nest, NestLoop, loops, upstream
 from meshloom.mapping.lowering.reductions import update_of
-from meshloom.mapping.lowering.values import Values
+from meshloom.mapping.lowering.values import NestValues
 from meshloom.target.cgra import Cgra
 from meshloom.target.cgra_encoding import unit_of
 
@@ -92,7 +92,7 @@ def _schedule_all(
             return cutter, contexts, bounds
 
 
-def _shorten_sums(function: Function, nest: Nest, values: Values, target: Cgra) -> None:
+def _shorten_sums(function: Function, nest: Nest, values: NestValues, target: Cgra) -> None:
     """Moves the guards and further terms of an integer sum or extreme off its recurrence, leaving one operation.
 
     Terms that are added up first come to the difference of two of the source's sums, which needs one more bit.

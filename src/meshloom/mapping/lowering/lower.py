@@ -14,7 +14,7 @@ from meshloom.mapping.lowering.linear import Forms
 from meshloom.mapping.lowering.nest import Assertion, Item, Nest, NestLoop, NestValue, Put, upstream
 from meshloom.mapping.lowering.order import pruned
 from meshloom.mapping.lowering.reductions import Spread, new_carry, results
-from meshloom.mapping.lowering.values import Values
+from meshloom.mapping.lowering.values import NestValues
 
 Env = dict[str, NestValue]
 
@@ -30,7 +30,7 @@ class Lowering:
 
     def __init__(self, function: Function, fixed: Mapping[str, int]) -> None:
         self.function, self.fixed = function, dict(fixed)
-        self.values = Values(fixed)
+        self.values = NestValues(fixed)
         self.parameters = {each.name: self.values.argument(each.name, each.kind) for each in function.scalars}
 
     def passage(self, start: int, stop: int, env: Env, spread: Spread | None) -> tuple[Nest, Env]:

@@ -7,7 +7,7 @@ from typing import TypeVar
 from meshloom.errors import Span
 from meshloom.ir.ops import IDENTITIES, for_kind, identity
 from meshloom.mapping.lowering.nest import NestCarry, NestLoop, NestValue, inputs, loops, upstream, walk
-from meshloom.mapping.lowering.values import Values
+from meshloom.mapping.lowering.values import NestValues
 
 T = TypeVar("T")
 
@@ -37,7 +37,7 @@ def new_carry(variable: str, loop: NestLoop, init: NestValue, span: Span) -> Nes
     return carry
 
 
-def results(loop: NestLoop, values: Values, spread: Spread | None) -> dict[str, NestValue]:
+def results(loop: NestLoop, values: NestValues, spread: Spread | None) -> dict[str, NestValue]:
     """Each carried variable after the loop. With a `spread`, its reductions are rewritten."""
     found: dict[str, NestValue] = {}
     rewriter = _Rewriter(loop, values, spread) if spread and loop.bounds else None
@@ -74,7 +74,7 @@ class _ConditionalCarries:
 
 
 class _Rewriter:
-    def __init__(self, loop: NestLoop, values: Values, spread: Spread) -> None:
+    def __init__(self, loop: NestLoop, values: NestValues, spread: Spread) -> None:
         self.loop, self.values, self.spread = loop, values, spread
         self.lanes = spread.lanes.get(loop.number, 1)
         read = [value for item in walk(loop.body) for value in inputs(item)]
@@ -227,7 +227,7 @@ def _by_pairs(level: list[T], combine: Callable[[T, T], T]) -> T:
     return level[0]
 
 
-def update_of(carry: NestCarry, values: Values, width: int) -> tuple[str, NestValue] | None:
+def update_of(carry: NestCarry, values: NestValues, width: int) -> tuple[str, NestValue] | None:
     """The `op` and the `x` for which the carry's next value is op(carry, x), if there are such."""
     known: dict[NestValue, tuple[str, NestValue | None]] = {carry.value: ("", None)}
     for value in upstream([carry.next], lambda each: carry in each.carries):
@@ -238,7 +238,11 @@ def update_of(carry: NestCarry, values: Values, width: int) -> tuple[str, NestVa
 
 
 def _step(
-    value: NestValue, known: dict[NestValue, tuple[str, NestValue | None]], carry: NestCarry, values: Values, width: int
+    value: NestValue,
+    known: dict[NestValue, tuple[str, NestValue | None]],
+    carry: NestCarry,
+    values: NestValues,
+    width: int,
 ) -> tuple[str, NestValue] | None:
     op, args = _as_extreme(value) or (value.op, value.args)
     dependent = [arg for arg in args if carry in arg.carries]

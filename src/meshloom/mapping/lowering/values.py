@@ -16,7 +16,7 @@ _LARGEST = 2**63
 """A constant from here up is left to a cell, which reports it with its line."""
 
 
-class Values:
+class NestValues:
     def __init__(self, fixed: Mapping[str, int]) -> None:
         self.forms = Forms(fixed)
         self._shared: dict[tuple[Any, ...], NestValue] = {}

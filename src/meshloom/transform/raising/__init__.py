@@ -20,7 +20,7 @@ from meshloom.ir.tensor import Tensor
 from meshloom.ir.walk import Body
 from meshloom.transform.raising.nests import NestReader, RegionWrite
 from meshloom.transform.raising.operations import OperationWriter
-from meshloom.transform.raising.values import ElementPlace, NestValue, NestValues, NotRegular, Version
+from meshloom.transform.raising.values import ElementPlace, NotRegular, RaisedValue, RaisedValues, Version
 from meshloom.transform.unrolling import unroll
 
 
@@ -64,7 +64,7 @@ def raise_function(function: Function, ordered: bool, floats: Precision = Precis
 
 
 def _raise(function: Function, fixed: dict[str, int], ordered: bool, floats: Precision) -> Raised:
-    values = NestValues(ordered)
+    values = RaisedValues(ordered)
     reader = NestReader(function, values, fixed)
     pieces, declined = _pieces(function, reader)
     writer = partial(OperationWriter, function, values, reader.sizes, floats)
@@ -117,7 +117,9 @@ def _reads(piece: RegionWrite | _Kept) -> frozenset[Version]:
     return piece.versions if isinstance(piece, _Kept) else piece.value.versions
 
 
-def _forwarded(pieces: list[RegionWrite | _Kept], values: NestValues, reader: NestReader) -> list[RegionWrite | _Kept]:
+def _forwarded(
+    pieces: list[RegionWrite | _Kept], values: RaisedValues, reader: NestReader
+) -> list[RegionWrite | _Kept]:
     """A region that is set and then updated, with nothing reading it in between, is written once."""
     readers = Counter(version for piece in pieces for version in _reads(piece))
     done: list[RegionWrite | _Kept | None] = []
@@ -138,7 +140,7 @@ def _forwarded(pieces: list[RegionWrite | _Kept], values: NestValues, reader: Ne
     return [piece for piece in done if piece]
 
 
-def _combined(first: RegionWrite, then: RegionWrite, values: NestValues, reader: NestReader) -> RegionWrite | None:
+def _combined(first: RegionWrite, then: RegionWrite, values: RaisedValues, reader: NestReader) -> RegionWrite | None:
     old, new = (sorted(write.address.terms, key=lambda term: term[1]) for write in (first, then))
     shapes = [[(reader.sizes[loop], stride) for loop, stride in terms] for terms in (old, new)]
     if shapes[0] != shapes[1] or first.address.const != then.address.const:
@@ -174,7 +176,7 @@ def _graph(function: Function, pieces: Sequence[RegionWrite | _Kept], writer: Op
     return Graph(function.name, (*tensors.values(), *writer.temporaries), tuple(nodes), function.scalars).pruned()
 
 
-def _about_to_change(value: NestValue, version: Version) -> Iterator[NestValue]:
+def _about_to_change(value: RaisedValue, version: Version) -> Iterator[RaisedValue]:
     """The folds of that version alone, and its elements outside those."""
     seen, pending = set(), [value]
     while pending:

@@ -12,7 +12,7 @@ from meshloom.ir.function import Apply, Assign, Check, Const, Expr, For, Functio
 from meshloom.ir.layout import row_major
 from meshloom.ir.ops import Kind
 from meshloom.ir.walk import Body
-from meshloom.transform.raising.values import ElementPlace, NestValue, NestValues, NotRegular, Version
+from meshloom.transform.raising.values import ElementPlace, NotRegular, RaisedValue, RaisedValues, Version
 
 
 class RegionWrite(NamedTuple):
@@ -20,7 +20,7 @@ class RegionWrite(NamedTuple):
 
     version: Version
     address: Affine
-    value: NestValue
+    value: RaisedValue
     span: Span
 
 
@@ -37,7 +37,7 @@ class _ArrayUse(NamedTuple):
 class NestReader:
     """Reads statements into `writes`. `sizes` has each loop's trip count, and `versions` each array's version."""
 
-    def __init__(self, function: Function, values: NestValues, fixed: dict[str, int]) -> None:
+    def __init__(self, function: Function, values: RaisedValues, fixed: dict[str, int]) -> None:
         self.values, self.arrays = values, {array.name: array for array in function.arrays}
         self.versions = dict.fromkeys(self.arrays, 0)
         self.sizes: dict[str, int] = {}
@@ -55,12 +55,12 @@ class NestReader:
         self._writes: list[RegionWrite] = []
         for statement in body:
             self._loops, self._uses, self._guards = tuple[str, ...](), list[_ArrayUse](), 0
-            self._pending: dict[str, tuple[ElementPlace, NestValue, Store]] | None = None
+            self._pending: dict[str, tuple[ElementPlace, RaisedValue, Store]] | None = None
             self._block((statement,))
             self._check_dependences()
         return self._writes
 
-    def variable(self, name: str) -> NestValue:
+    def variable(self, name: str) -> RaisedValue:
         if name not in self.variables:
             raise self._lost.get(name) or NotRegular(f"'{name}' is not assigned on every path")
         return self.variables[name]
@@ -155,13 +155,13 @@ class NestReader:
         for place, value, store in merged:
             self._put(place, value, store, len(self._uses))
 
-    def _store(self, store: Store, value: NestValue, first: int) -> None:
+    def _store(self, store: Store, value: RaisedValue, first: int) -> None:
         place, _ = self._place(store)
         if place.borders or place.lookup:
             raise NotRegular(f"a store to '{store.array}' has no affine index inside the array")
         self._put(place, value, store, first)
 
-    def _put(self, place: ElementPlace, value: NestValue, store: Store, first: int) -> None:
+    def _put(self, place: ElementPlace, value: RaisedValue, store: Store, first: int) -> None:
         """The uses from number `first` on are this statement's own."""
         if self._pending is not None:
             self._pending[store.array] = place, value, store
@@ -189,7 +189,7 @@ class NestReader:
                 raise NotRegular(f"two iterations add to one element of '{store.array}'")
             reach += abs(stride) * (self.sizes[loop] - 1)
 
-    def _value(self, expression: Expr) -> NestValue:
+    def _value(self, expression: Expr) -> RaisedValue:
         match expression:
             case Const():
                 return self.values.literal(expression.value)
@@ -207,14 +207,14 @@ class NestReader:
             return self._pending[expression.array][1]
         return self._element(place, *found)
 
-    def _element(self, place: ElementPlace, *found: NestValue) -> NestValue:
+    def _element(self, place: ElementPlace, *found: RaisedValue) -> RaisedValue:
         array = self.arrays[place.version[0]]
         kind: Kind = array.precision.kind
         if array.role == "local" and not place.version[1] and not place.borders:
             return self.values.literal(0.0 if kind == "float" else 0)
         return self.values.make("element", kind, found, place)
 
-    def _place(self, access: Load | Store) -> tuple[ElementPlace, list[NestValue]]:
+    def _place(self, access: Load | Store) -> tuple[ElementPlace, list[RaisedValue]]:
         """With a gather comes the value that indexes it. An index may leave its axis only under a condition."""
         shape, name = self.arrays[access.array].shape, access.array
         address, axes, borders, found, lookup = Affine[str](), [], [], [], None
@@ -238,7 +238,7 @@ class NestReader:
         self._uses.append(_ArrayUse(name, Subscripts(tuple(axes), self._loops), isinstance(access, Store), access.span))
         return place, found
 
-    def _gathered(self, index: NestValue, size: int, array: str) -> NestValue:
+    def _gathered(self, index: RaisedValue, size: int, array: str) -> RaisedValue:
         """The element that an index comes from. A lookup counts from the end by itself."""
         if index.op == "select":
             plain, apply, literal = index.args[2], self.values.apply, self.values.literal

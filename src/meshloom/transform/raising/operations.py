@@ -14,7 +14,7 @@ from meshloom.ir.ops import ORDER_DEPENDENT
 from meshloom.ir.precision import Precision
 from meshloom.ir.tensor import Tensor
 from meshloom.transform.raising.nests import RegionWrite
-from meshloom.transform.raising.values import ElementPlace, NestValue, NestValues, NotRegular
+from meshloom.transform.raising.values import ElementPlace, NotRegular, RaisedValue, RaisedValues
 
 SAFE_SCALE = 2.0**20
 """A scale further from 1 than this stays inside a sum, where it may be what keeps the terms from overflowing."""
@@ -23,14 +23,14 @@ SAFE_SCALE = 2.0**20
 class OperationWriter:
     """Collects `operations`, and the `temporaries` between them."""
 
-    def __init__(self, function: Function, values: NestValues, sizes: Mapping[str, int], floats: Precision) -> None:
+    def __init__(self, function: Function, values: RaisedValues, sizes: Mapping[str, int], floats: Precision) -> None:
         self.values, self.sizes, self.floats = values, sizes, floats
         self.operations: list[Operation] = []
         self.temporaries: list[Tensor] = []
         self._formats = {array.name: array.precision for array in function.arrays}
         self._scalars = {scalar.name: scalar.value for scalar in function.scalars}
         self._taken = {*self._formats, *self._scalars, *(result.name for result in function.results)}
-        self._stored: dict[NestValue, NestValue] = {}
+        self._stored: dict[RaisedValue, RaisedValue] = {}
 
     def write(self, write: RegionWrite, precision: Precision) -> None:
         self._span, self._like, self._precision = write.span, write.address, precision
@@ -42,15 +42,15 @@ class OperationWriter:
                 return
         self._operation(self._without_folds(value, {*write.address.unknowns}), array, write.address)
 
-    def keep(self, value: NestValue, span: Span) -> None:
+    def keep(self, value: RaisedValue, span: Span) -> None:
         """Works out a value now, since an array that it reads is about to change."""
         self._span, self._like, self._precision = span, Affine(), Precision.Int64
         self._temporary(value)
 
-    def _without_folds(self, value: NestValue, loops: set[str] | frozenset[str]) -> NestValue:
+    def _without_folds(self, value: RaisedValue, loops: set[str] | frozenset[str]) -> RaisedValue:
         """Each fold becomes an element of a temporary, with whatever is worked out from it outside of some loops."""
 
-        def change(part: NestValue) -> NestValue | None:
+        def change(part: RaisedValue) -> RaisedValue | None:
             if part in self._stored or part.op == "fold" or (part.has_fold and part.loops < loops):
                 return self._temporary(part)
             if part.op == "started":
@@ -61,7 +61,7 @@ class OperationWriter:
 
         return self.values.mapped(value, change)
 
-    def _temporary(self, value: NestValue, precision: Precision | None = None) -> NestValue:
+    def _temporary(self, value: RaisedValue, precision: Precision | None = None) -> RaisedValue:
         """What stands for the value from now on: an element of a new tensor, perhaps scaled."""
         if value not in self._stored:
             simple = self._contraction(value) if value.op == "fold" else self._without_folds(value, value.loops)
@@ -71,7 +71,7 @@ class OperationWriter:
                 self._stored[value] = self._stored_anew(simple, precision)
         return self._stored[value]
 
-    def _stored_anew(self, value: NestValue, precision: Precision | None) -> NestValue:
+    def _stored_anew(self, value: RaisedValue, precision: Precision | None) -> RaisedValue:
         """A temporary lies in the order of the write that it serves, or else of its widest operand."""
         addresses = (self._like, *(each.data.address for each in _elements(value)))
         like = max(addresses, key=lambda address: len(value.loops.intersection(address.unknowns)))
@@ -87,7 +87,7 @@ class OperationWriter:
         self.temporaries.append(Tensor(name, self._formats[name], shape or (1,), "temporary"))
         return self.values.make("element", value.kind, data=ElementPlace((name, 0), address))
 
-    def _contraction(self, fold: NestValue) -> NestValue:
+    def _contraction(self, fold: RaisedValue) -> RaisedValue:
         """A fold with no folds inside. Where it is a matrix product, each side's factors are multiplied beforehand,
         and a common scale afterwards."""
         (op, over), values = fold.data, self.values
@@ -106,7 +106,7 @@ class OperationWriter:
         product = values.make("fold", fold.kind, [values.apply(times, a, b)], fold.data)
         return reduce(lambda x, y: values.apply(times, y, x), scale, product)
 
-    def _factors(self, value: NestValue, times: str) -> Iterator[NestValue]:
+    def _factors(self, value: RaisedValue, times: str) -> Iterator[RaisedValue]:
         if value.op == "fneg":
             yield self.values.literal(-1.0)
         if value.op in (times, "fneg") and value.depth < 16:
@@ -114,12 +114,14 @@ class OperationWriter:
         else:
             yield value.args[0] if value.op == "fneg" else value
 
-    def _is_safe(self, scale: Sequence[NestValue]) -> bool:
+    def _is_safe(self, scale: Sequence[RaisedValue]) -> bool:
         known = [self._scalars[each.data] if each.op == "scalar" else each.constant for each in scale]
         size = prod(abs(each) for each in known if each is not None)
         return None not in known and (not size or 1 / SAFE_SCALE <= size <= SAFE_SCALE)
 
-    def _sides(self, factors: list[NestValue], loops: frozenset[str]) -> tuple[list[NestValue], list[NestValue]] | None:
+    def _sides(
+        self, factors: list[RaisedValue], loops: frozenset[str]
+    ) -> tuple[list[RaisedValue], list[RaisedValue]] | None:
         """The factors of A and of B. B has the loop along which the result's elements are closest."""
         order = sorted(loops, key=lambda loop: (abs(self._like.coefficient(loop)) or 2**64, loop))
         for column, row in permutations(order, 2):
@@ -131,13 +133,13 @@ class OperationWriter:
             return factors[:1], factors[1:]
         return None
 
-    def _operand(self, value: NestValue) -> NestValue:
+    def _operand(self, value: RaisedValue) -> RaisedValue:
         if value.op == "element" and not value.args:
             return value
         formats = [self._formats[each.data.version[0]] for each in _elements(value) if each.kind == value.kind]
         return self._temporary(value, max(formats, key=lambda precision: precision.bits, default=None))
 
-    def _operation(self, value: NestValue, tensor: str, address: Affine) -> None:
+    def _operation(self, value: RaisedValue, tensor: str, address: Affine) -> None:
         combiner, over = value.data if value.op == "fold" else ("", ())
         loops = [loop for loop, _ in sorted(address.terms, key=lambda term: -abs(term[1]))]
         kinds: list[IteratorKind] = ["parallel" for _ in loops]
@@ -157,9 +159,9 @@ class _ThreeAddress:
         self.sizes, self.span = sizes, span
         self.reads: list[TensorRead] = []
         self.assigns: list[Assign] = []
-        self._known: dict[NestValue, Expr] = {}
+        self._known: dict[RaisedValue, Expr] = {}
 
-    def expression(self, value: NestValue) -> Expr:
+    def expression(self, value: RaisedValue) -> Expr:
         if value not in self._known:
             self._known[value] = self._spelled(value, [self.expression(arg) for arg in value.args])
         return self._known[value]
@@ -172,7 +174,7 @@ class _ThreeAddress:
         borders = tuple(Border(form.const, size) for form, size in place.borders)
         return Layout(place.version[0], tuple(digits), place.address.const, borders)
 
-    def _spelled(self, value: NestValue, args: list[Expr]) -> Expr:
+    def _spelled(self, value: RaisedValue, args: list[Expr]) -> Expr:
         if value.constant is not None:
             return Const(value.constant)
         if value.op == "scalar":
@@ -192,13 +194,13 @@ class _ThreeAddress:
             return expression
         return self._assigned(Apply(expression.op, tuple(map(self._flattened, expression.args)), self.span), None)
 
-    def _assigned(self, expression: Expr, value: NestValue | None) -> Var:
+    def _assigned(self, expression: Expr, value: RaisedValue | None) -> Var:
         target = Var(f"%v{len(self.assigns)}", value.kind if value else "int")
         self.assigns.append(Assign(target, expression, self.span))
         return target
 
 
-def _elements(value: NestValue) -> list[NestValue]:
+def _elements(value: RaisedValue) -> list[RaisedValue]:
     seen, pending = {value: None}, [value]
     while pending:
         fresh = [arg for arg in pending.pop().args if arg not in seen]

@@ -33,7 +33,7 @@ class ElementPlace(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class NestValue:
+class RaisedValue:
     """`op` is one of `ir.ops.OPS`, or one of these, with its `data`:
 
     "float" and "scalar" (a literal and a parameter), "index" (an affine form of loops that count from 0), "element"
@@ -43,7 +43,7 @@ class NestValue:
 
     op: str
     kind: Kind
-    args: tuple["NestValue", ...]
+    args: tuple["RaisedValue", ...]
     data: Any
     loops: frozenset[str]
     versions: frozenset[Version]
@@ -57,15 +57,15 @@ class NestValue:
         return float.fromhex(self.data) if self.op == "float" else found
 
 
-class NestValues:
+class RaisedValues:
     """Makes each value once. With `ordered`, float sums keep their order."""
 
     def __init__(self, ordered: bool) -> None:
         self.ordered = ordered
-        self._made: dict[Hashable, NestValue] = {}
-        self._complete: set[NestValue] = set()
+        self._made: dict[Hashable, RaisedValue] = {}
+        self._complete: set[RaisedValue] = set()
 
-    def make(self, op: str, kind: Kind, args: Iterable[NestValue] = (), data: Any = None) -> NestValue:
+    def make(self, op: str, kind: Kind, args: Iterable[RaisedValue] = (), data: Any = None) -> RaisedValue:
         key = op, kind, (args := tuple(args)), data
         if key not in self._made:
             forms = [data] if op == "index" else []
@@ -75,7 +75,7 @@ class NestValues:
             depth = 1 + max((arg.depth for arg in args), default=0)
             if depth > MAX_DEPTH:
                 raise NotRegular(f"a value is over {MAX_DEPTH} operations deep")
-            self._made[key] = NestValue(
+            self._made[key] = RaisedValue(
                 *key,
                 loops=loops.difference(data[1]) if op == "fold" else loops,
                 versions=frozenset([data.version] if op == "element" else []).union(*(arg.versions for arg in args)),
@@ -85,13 +85,13 @@ class NestValues:
             )
         return self._made[key]
 
-    def literal(self, value: int | float) -> NestValue:
+    def literal(self, value: int | float) -> RaisedValue:
         return self.make("float", "float", data=value.hex()) if isinstance(value, float) else self.index(Affine(value))
 
-    def index(self, form: Affine) -> NestValue:
+    def index(self, form: Affine) -> RaisedValue:
         return self.make("index", "int", data=form)
 
-    def apply(self, op: str, *args: NestValue) -> NestValue:
+    def apply(self, op: str, *args: RaisedValue) -> RaisedValue:
         if op in ("select", "fselect"):
             return self.select(*args)
         if all(arg.op == "index" for arg in args):
@@ -101,7 +101,7 @@ class NestValues:
                 return self.literal(OPS[op].meaning(*(arg.constant for arg in args)))
         return self.make(op, OPS[op].gives, args)
 
-    def select(self, condition: NestValue, chosen: NestValue, other: NestValue) -> NestValue:
+    def select(self, condition: RaisedValue, chosen: RaisedValue, other: RaisedValue) -> RaisedValue:
         """A running maximum and a guarded sum are spelled so that they can be folds."""
         if condition.constant is not None or chosen is other:
             return other if condition.constant == 0 else chosen
@@ -112,7 +112,7 @@ class NestValues:
             return self.apply(gain[0], other, self.select(condition, gain[1], self.literal(IDENTITIES[gain[0]])))
         return self.make(for_kind("select", chosen.kind), chosen.kind, (condition, chosen, other))
 
-    def gain(self, update: NestValue, total: NestValue) -> tuple[str, NestValue] | None:
+    def gain(self, update: RaisedValue, total: RaisedValue) -> tuple[str, RaisedValue] | None:
         """The operation and the value that `update` combines with `total`, if it does no more than that."""
         op, args = update.op, update.args
         if op == "started":
@@ -130,7 +130,7 @@ class NestValues:
                 return op, self.apply(op, inner[1], second)
         return None
 
-    def folded(self, op: str, first: NestValue, loops: tuple[str, ...], term: NestValue) -> NestValue:
+    def folded(self, op: str, first: RaisedValue, loops: tuple[str, ...], term: RaisedValue) -> RaisedValue:
         """`first`, combined with `term` in each iteration of the loops."""
         if term.op == "fold" and term.data[0] == op:
             if self.ordered and op in ORDER_DEPENDENT and term in self._complete:
@@ -138,17 +138,17 @@ class NestValues:
             loops, term = (*loops, *term.data[1]), term.args[0]
         return self.started(first, self.make("fold", term.kind, [term], (op, loops)))
 
-    def started(self, first: NestValue, fold: NestValue) -> NestValue:
+    def started(self, first: RaisedValue, fold: RaisedValue) -> RaisedValue:
         if first is self.literal(IDENTITIES[fold.data[0]]):
             self._complete.add(fold)
             return fold
         return self.make("started", fold.kind, (first, fold))
 
-    def mapped(self, value: NestValue, change: Callable[[NestValue], NestValue | None]) -> NestValue:
+    def mapped(self, value: RaisedValue, change: Callable[[RaisedValue], RaisedValue | None]) -> RaisedValue:
         """The value, with each part for which `change` has another in its place."""
-        done: dict[NestValue, NestValue] = {}
+        done: dict[RaisedValue, RaisedValue] = {}
 
-        def visit(part: NestValue) -> NestValue:
+        def visit(part: RaisedValue) -> RaisedValue:
             if part not in done:
                 if changed := change(part):
                     done[part] = changed
@@ -160,8 +160,8 @@ class NestValues:
 
         return visit(value)
 
-    def renamed(self, value: NestValue, loops: dict[str, Affine]) -> NestValue:
-        def change(part: NestValue) -> NestValue | None:
+    def renamed(self, value: RaisedValue, loops: dict[str, Affine]) -> RaisedValue:
+        def change(part: RaisedValue) -> RaisedValue | None:
             if part.op == "element":
                 borders = tuple((index.substituted(loops), size) for index, size in part.data.borders)
                 place = part.data._replace(address=part.data.address.substituted(loops), borders=borders)

@@ -205,9 +205,9 @@ class TileTerms:
         return term
 
 
-def _may_meet(read: Layout, written: Layout, lookup: bool) -> bool:
+def _may_meet(read: Layout, written: Layout, has_lookup: bool) -> bool:
     (low, high), (first, last) = (each.reach for each in (read, written))
-    return read.tensor == written.tensor and (lookup or (low <= last and first <= high))
+    return read.tensor == written.tensor and (has_lookup or (low <= last and first <= high))
 
 
 def _bound(op: str, bounds: list[float]) -> float:
