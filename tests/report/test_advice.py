@@ -40,6 +40,7 @@ def test_a_change_that_a_report_names_gains_five_percent(seed):
     assert "would" not in row.limited_by
     assert (row.limit == "dram") == ("Doubling dram.gbps" in row.limited_by)
     if advice := re.search(r"Doubling (.*) makes it", row.limited_by):
+        assert row.limited_by.endswith("as fast with the same design.")
         change = {
             f"{table}.{field}": (2 * np.array(getattr(getattr(target, table), field))).tolist()
             for table, field in re.findall(r"(\w+)\.(\w+)", advice[1])

@@ -8,7 +8,7 @@ from meshloom.target.tensix import tiles
 
 def program_config(gemm: Gemm, schedule: TensixSchedule) -> str | None:
     """Python text. None where ttnn's multicast kernels cannot follow: they take no integers, and no batch spread over
-    teams. Their chunk must divide K, so it is the longest that does and is no longer than ours."""
+    teams. Their chunk must divide K, so it is the longest that does and is within the schedule's."""
     if schedule.teams > 1 or not schedule.accumulator.is_float:
         return None
     (rows, columns), (height, width), depth = schedule.split, schedule.block, tiles(gemm.k)

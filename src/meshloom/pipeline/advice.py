@@ -30,7 +30,7 @@ def advised(design: Design, estimate: Estimate) -> Estimate:
         with suppress(BadInput):  # past the largest rate that a target may have
             tried = families.estimate(_on(design, load_target(design.target, change)))
             if (speedup := estimate.modeled_cycles / max(tried.modeled_cycles, 1)) >= SURE_GAIN:
-                advice = f"{text.removesuffix('.')}. {doubling(WhatIf(change, speedup))}."
+                advice = f"{text.removesuffix('.')}. {doubling(WhatIf(change, speedup))} with the same design."
                 return replace(estimate, limit=resource, limited_by=advice)
             if limit == "dram" and tried.limit not in ("dram", None):
                 limit, text = tried.limit or limit, f"{tried.limited_by.removesuffix('.')}. DRAM is about as busy."
