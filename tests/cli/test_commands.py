@@ -151,3 +151,11 @@ def test_help_loads_nothing_heavy():
     script = "import sys; from meshloom.cli import run; run(['--help'])"
     script += "; sys.exit(bool({'numpy', 'msgspec'} & {*sys.modules}))"
     assert subprocess.run([sys.executable, "-c", script], capture_output=True).returncode == 0
+
+
+def test_formats_given_in_several_options_all_count():
+    apart, together, last = (
+        meshloom(f"map gemm:64x64x64 -t wormhole {formats} --json").json["rows"][0]["dram_bytes"]
+        for formats in ("--dtype A=bfp8 --dtype B=bfp4", "--dtype A=bfp8,B=bfp4", "--dtype B=bfp4")
+    )
+    assert apart == together != last

@@ -3,7 +3,7 @@
 import json
 import re
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -31,9 +31,11 @@ def pairs(items: Iterable[str], value: Callable[[str], Any] = str) -> dict[str, 
     return found
 
 
-def formats(text: str) -> str | dict[str, str]:
-    """One format, or A=...,B=..."""
-    return pairs(text.split(",")) if "=" in text else text
+def formats(items: Sequence[str]) -> str | dict[str, str] | None:
+    """One format, or A=...,B=... in one option or in several."""
+    if any("=" in item for item in items):
+        return pairs(_listed(items))
+    return items[-1] if items else None
 
 
 def _argument(text: str) -> Any:
@@ -109,7 +111,11 @@ language_model = _all(
     _option("--as-vendor", is_flag=True, help="Time a language model as the chip's own software runs it."),
 )
 model_formats = _option(
-    "--dtype", read=formats, metavar="FORMAT", help="One, or some of weights=,gate_up=,down=,kv=,activations=."
+    "--dtype",
+    multiple=True,
+    read=formats,
+    metavar="FORMAT",
+    help="One, or some of weights=,gate_up=,down=,kv=,activations=.",
 )
 ids = _option("--ids", read=lambda text: [*map(int, text.split(","))], metavar="ID,...", help="The prompt's tokens.")
 
@@ -122,7 +128,7 @@ compiling = _all(
     _option("--dim", "dims", multiple=True, read=lambda items: pairs(_listed(items), int), metavar="NAME=N",
             help="Bind a network's symbolic size."),
     _option("--skip", multiple=True, read=_listed, metavar="OP", help="Leave an ONNX operator out."),
-    _option("--dtype", read=formats, metavar="FORMAT",
+    _option("--dtype", multiple=True, read=formats, metavar="FORMAT",
             help="int8 int16 int32 int64 fp8 bf16 fp16 fp32 bfp8 bfp4, or A=bf16,B=bfp8."),
     _option("--out-dtype", metavar="FORMAT", help="The result's format."),
     _option("--transpose", multiple=True, read=_listed, metavar="A|B", help="An operand that is stored transposed."),
