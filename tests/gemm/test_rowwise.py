@@ -1,6 +1,6 @@
 """Products and row reductions as the regions of one phase."""
 
-from itertools import islice
+from itertools import chain, islice
 
 import numpy as np
 import pytest
@@ -19,13 +19,13 @@ from meshloom.errors import Refused
 from meshloom.ir.function import Apply, Const
 from meshloom.ir.layout import strided
 from meshloom.ir.workload import Options
-from meshloom.mapping.rdu.home_sites import central_memories
+from meshloom.mapping.rdu.home_sites import central_memories, memory_strips, strip_sites
 from meshloom.mapping.rdu.rowwise import map_rowwise, steps_of
 from meshloom.pipeline.flow import reported
 from meshloom.target.load import load_target
 from meshloom.verify import certify
 
-PLASTICINE = load_target("plasticine")
+PLASTICINE, SN40L = load_target("plasticine"), load_target("sn40l")
 
 
 def perceptron():
@@ -177,16 +177,18 @@ def test_the_slowest_region_sets_the_pace():
     assert makespan([*regions[:2], regions[2]._replace(ready=200)]) == 225
 
 
-def packed_attention():
-    """Queries, keys and values are parts of one tensor."""
-    notation = Notation(h=2, i=48, j=48, d=16)
-    notation.shapes["x"] = (48, 96)
+def packed_attention(tokens=48, heads=2, width=16, dtype="fp32", masked=False):
+    """Queries, keys and values are parts of one tensor, and the result is stored by tokens too."""
+    notation, row = Notation(dtype, h=heads, i=tokens, j=tokens, d=width), 3 * heads * width
+    notation.shapes["x"] = (tokens, row)
 
     def part(number, strides):
-        return replace(strided("x", (2, 48, 48, 16) if number < 2 else (2, 48, 16, 48), strides), offset=32 * number)
+        sizes = (heads, tokens, tokens, width) if number < 2 else (tokens, heads, width, tokens)
+        return replace(strided("x", sizes, strides), offset=heads * width * number)
 
-    notation.product("ts:hij", part(0, (16, 96, 0, 1)), part(1, (16, 0, 96, 1)), "d")
-    return notation.product("y:hid", softmax(notation, "ts:hij", "hij"), part(2, (16, 0, 1, 96)), "j").graph()
+    notation.product("ts:hij", part(0, (width, row, 0, 1)), part(1, (width, 0, row, 1)), "d")
+    notation.let("tm:hij", ("fadd", "ts:hij", "mask:ij") if masked else "ts:hij")
+    return notation.product("y:ihd", softmax(notation, "tm:hij", "hij"), part(2, (0, width, 1, row)), "j").graph()
 
 
 @pytest.mark.parametrize(
@@ -207,6 +209,56 @@ def test_its_tensors_may_be_in_homes(graph, homes):
     done, model = simulated(design), estimate(design)
     assert model.dram_bytes == done.dram_bytes < estimate(map_rowwise(graph, PLASTICINE, Options())).dram_bytes
     assert model.lower_bound_cycles <= done.cycles == pytest.approx(model.modeled_cycles, rel=0.1)
+
+
+def in_homes(graph, target, units):
+    strips, sites = memory_strips(target, units), {}
+    for name in "xy":
+        sites[name] = strip_sites(strips, set(chain(*strips)).difference(*sites.values()), units)
+    return map_rowwise(graph, target, Options(tier=dict.fromkeys(sites, "sram"), sites=sites))
+
+
+@pytest.mark.parametrize(("tokens", "units"), [(256, 32), (197, 16)])
+def test_many_streams_share_a_home(tokens, units):
+    graph = packed_attention(tokens, 6, 64, "bf16", masked=True)
+    design = in_homes(graph, SN40L, units)
+    assert certify(design).rechecked, certify(design).failures
+    done, model = simulated(design, 0.02), estimate(design)
+    assert model.modeled_cycles == pytest.approx(done.cycles, rel=0.05)
+    assert done.cycles < graph.tensors_by_name["x"].size / 32 / 3, "no faster than three vectors a cycle"
+    assert model.dram_bytes == done.dram_bytes < 1.2 * 2 * tokens**2, "the mask is fetched more than once"
+
+
+@pytest.fixture(scope="module")
+def homed():
+    return in_homes(packed_attention(24, 3, 8, masked=True), load_target("plasticine-sara"), 4)
+
+
+def test_streams_that_fill_one_feed_must_take_turns(homed):
+    for path, record in list(walk(homed)):
+        if isinstance(record, Access) and record.units and record.box.memory.startswith("factor4."):
+            homed = put(homed, (*path, "units"), ())
+    assert "over its 16 banks" in " ".join(certify(homed).failures)
+
+
+def test_a_stream_must_reach_all_of_its_stretch(homed):
+    long = [(path, x) for path, x in walk(homed) if isinstance(x, Access) and len(x.units) > 1]
+    path, access = next((path, x) for path, x in long if x.box.memory == "factor0")
+    assert "which holds some of its words" in " ".join(
+        certify(put(homed, (*path, "units"), access.units[-1:])).failures
+    )
+
+
+def test_a_planted_fault_in_a_stream_of_a_home_that_is_proved_changes_nothing(homed):
+    inputs = seeded(homed.workload)
+    right, refuted = outcome(homed, inputs), 0
+    for fault in faults(homed, 60, kinds=("operand", "address", "bound", "depth")):
+        if certify(fault.design).rechecked:
+            found = outcome(fault.design, inputs)
+            assert np.allclose(*(np.frombuffer(x[0]["y"], "f") for x in (found, right)), atol=1e-5), fault.description
+        else:
+            refuted += 1
+    assert refuted > 40
 
 
 def test_teams_that_store_to_one_home_must_take_turns():

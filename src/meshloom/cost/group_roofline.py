@@ -40,14 +40,11 @@ class GroupRoofline:
         self._ports = {name: max(ways[name, False], ways[name, True]) for name in tensors}
         self._compute, self.least = lower_bound(group, target, on_chip=tensors), lower_bound(group, target)
         self._latency, self.is_pipeline = target.dram.read_latency, is_pipeline(group)
-        """A pipeline deals its rows out in rotation, so its streams take turns at the whole of a home."""
         self.least_units = Counter(layout.tensor for layout, _ in streams if self.is_pipeline)
-        """Each of those needs a unit's output."""
+        """Each of a pipeline's streams needs a unit's output."""
 
     def streams(self, activations: Collection[str]) -> int:
         """How many streams these tensors would need in their homes, for none of them to hold the group up."""
-        if self.is_pipeline:
-            return 1
         others = sum(cycles for name, cycles in self.dram_cycles.items() if name not in activations)
         busiest = max(map(self._ports.__getitem__, activations), default=0)
         return ceil(busiest / max(self._compute / SLACK, others / SLACK, BRIEF * self._latency))
@@ -55,7 +52,6 @@ class GroupRoofline:
     def cycles(self, on_chip: Mapping[str, int] = {}) -> float:
         """`on_chip` has the streams of each home. Each stream from or to DRAM may have to be waited for, and a
         schedule loses freedom each time that the streams of a home double."""
-        on_chip = dict.fromkeys(on_chip, 1) if self.is_pipeline else on_chip
         dram = [cycles for name, cycles in self.dram_cycles.items() if name not in on_chip]
         ports = (self._ports[name] / streams for name, streams in on_chip.items())
         sharing = sum(log2(streams) for streams in on_chip.values())

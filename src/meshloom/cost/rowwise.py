@@ -1,11 +1,12 @@
 """The model's account of a placed phase whose regions hand blocks of rows on to one another."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from functools import cached_property
 from math import ceil, prod
 from typing import NamedTuple
 
+from meshloom.cost.banks import BankUser, in_turns, passing
 from meshloom.cost.estimate import Estimate, Limit, StageRow, stage_row
 from meshloom.cost.graph_bound import lower_bound
 from meshloom.cost.links import chain_latency, move_latency, net_latency
@@ -19,7 +20,7 @@ from meshloom.cost.regions import (
     through_buffer,
 )
 from meshloom.cost.traffic import box_bursts
-from meshloom.design.access import Pin
+from meshloom.design.access import Access, Pin
 from meshloom.design.blocks import Move, Product, RowFold
 from meshloom.design.design import Design, Stage
 from meshloom.design.program import Loop, Op
@@ -59,8 +60,9 @@ class _RowwiseModel:
                 self._reach[name] = dram.write_latency if writing else dram.read_latency
             else:
                 self._reach[name] = 1 if writing else self._reach[layout.tensor]
-        self._streams = Counter(name for stage in self.phase.stages for name in self._tensors_of(stage))
         self.work = [self._work(stage) for stage in self.phase.stages]
+        self._first_in_turn: dict[int, float] = {}
+        self._take_turns()
         self.dram_cycles = sum(each.dram[1] for each in self.work)
         self._loads = [each for each, stage in zip(self.work, self.phase.stages, strict=True) if not stage.level]
         fills = (each for each in self.phase.channels if not self.phase.stages[each.writer].level)
@@ -71,10 +73,43 @@ class _RowwiseModel:
             makespan(self.regions), self.dram_cycles + target.dram.write_latency
         )
 
-    def _tensors_of(self, stage: Stage) -> set[str]:
-        moves = (op for _, ops in _bodies(stage.program, {}) for op in ops if isinstance(op, Move))
-        windows = (self.phase.windows.get(access.box.memory) for op in moves for access in (*op.reads, *op.writes))
-        return {layout.tensor for layout in windows if layout}
+    def _take_turns(self) -> None:
+        """Slows the stages that meet in memory units to the pace of the busiest of those."""
+        credits, users = {each.writer: each.credits for each in self.phase.channels}, dict[int, BankUser]()
+        for number, (stage, work) in enumerate(zip(self.phase.stages, self.work, strict=True)):
+            shares = defaultdict[Hashable, float](float)
+            for loops, ops in _bodies(stage.program, {}):
+                for op in (op for op in ops if isinstance(op, Move)):
+                    for access in (access for access in (*op.reads, *op.writes) if access.units):
+                        for unit, vectors in self._vectors(access, loops, access in op.writes):
+                            shares[unit] += vectors / work.total
+            if shares:
+                users[number] = BankUser(shares, work.cycles[0], work.total, credits.get(number, 1))
+        for number, (first, total) in zip(users, in_turns(list(users.values())), strict=True):
+            work, self._first_in_turn[number] = self.work[number], first
+            self.work[number] = work._replace(cycles=[each * total / work.total for each in work.cycles])
+
+    def _vectors(self, access: Access, loops: dict[str, int], writing: bool) -> Iterator[tuple[Hashable, float]]:
+        """Those that pass each of its units. A stream's words are taken to lie evenly in the units that it reaches."""
+        layout = self.phase.windows.get(access.box.memory)
+        buffer = self.buffers[layout.tensor if layout else access.box.memory]
+        words = self.target.bank_words(buffer.precision)
+        if not layout:
+            yield (access.pin.unit, True), prod(loops.values()) * prod(access.box.extent) / words
+            return
+        units = sorted(access.units)
+        held = [box_bursts(layout, access.box, loops, words) / len(units)] * len(units)
+        moved = held if writing else passing(held, units.index(access.pin.unit))
+        yield from (((unit, writing), vectors) for unit, vectors in zip(units, moved, strict=True))
+
+    def _reach_of(self, access: Access, writing: bool) -> int:
+        """The latency between a memory and the pin."""
+        if writing and access.box.memory in self.buffers:
+            return 1
+        if access.units and not writing:
+            before = sum(unit < access.pin.unit for unit in access.units)
+            return chain_latency(self.target, max(1 + before, len(access.units) - before))
+        return self._reach[access.box.memory]
 
     def _work(self, stage: Stage) -> _StageWork:
         counts, cycles, latency, shared, size = [], [], 0, [], 0
@@ -89,8 +124,8 @@ class _RowwiseModel:
                     bursts = box_bursts(
                         layout, access.box, loops, self.target.burst_words(tensor.tier, tensor.precision)
                     )
-                    if tensor.tier == "sram":  # its streams take turns
-                        busy = max(busy * (stage.level > 0), bursts / blocks * self._streams[tensor.name], 1)
+                    if tensor.tier == "sram":
+                        busy = max(busy * (stage.level > 0), bursts / blocks, 1)
                     else:
                         moved = bursts * self.target.drams[tensor.tier].burst_bytes
                         busy = max(busy * (stage.level > 0), moved / blocks / self.target.ag.bytes_per_cycle, 1)
@@ -124,9 +159,9 @@ class _RowwiseModel:
 
     def _latency(self, op: Move | Product) -> int:
         if isinstance(op, Move):
-            written = {write.box.memory: 1 for write in op.writes if write.box.memory in self.buffers}
-            reach = {access.box.memory: self._reach[access.box.memory] for access in (*op.reads, *op.writes)}
-            return move_latency(op, self.wiring, self.target, reach | written)
+            sides = (op.reads, False), (op.writes, True)
+            reach = {each.box.memory: self._reach_of(each, writing) for side, writing in sides for each in side}
+            return move_latency(op, self.wiring, self.target, reach)
         drivers = self.wiring.drivers["vector"]
         leaving = {read.pin: self._reach[read.box.memory] for read in op.reads}
 
@@ -148,6 +183,8 @@ class _RowwiseModel:
             writer, token = work[channel.writer], net_latency(self.wiring, channel.token) + handover
             onward[channel.writer] = max(onward[channel.writer], token)
             first, last = self._fetched(writer, channel.credits) if channel.writer not in paces else (0, 0)
+            if first and not writer.dram_bytes:
+                first = self._first_in_turn.get(channel.writer, first)
             for number in channel.readers:
                 reader = work[number]
                 if first:

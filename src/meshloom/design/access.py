@@ -62,7 +62,7 @@ class Access(Record, frozen=True):
 
     Where several streams share a tensor's home, each lists the `units` of it that it reaches, with its pin on the last.
     A write's net goes to them all. For a read, each has a net to a later one. Streams that meet in a unit take turns
-    at its banks and its output.
+    at its banks and its output. So do writes to another buffer that list its units.
     """
 
     box: Box

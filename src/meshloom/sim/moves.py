@@ -95,9 +95,10 @@ def _cost(ports: Opened, machine: Machine, target: Rdu) -> tuple[int, int, list[
     # A load or a store stops where its tensor does. Between buffers, whole boxes move.
     whole = not windows or {port.writing for port in buffers} == {False, True}
     words, cycles, transfers = max((prod(port.access.box.extent) for port in buffers if whole), default=0), 0, []
-    for each in (each for each in buffers if each.writing and each.access.pin.unit in machine.contended):
-        banks = machine.shared(("banks", each.access.pin.unit, True), lambda: Bandwidth(machine.clock, 1.0))
-        transfers.append((banks, prod(each.access.box.extent) / target.bank_words(each.memory.precision)))
+    for each in (each for each in buffers if each.writing):
+        if each.access.units or each.access.pin.unit in machine.contended:
+            banks = machine.shared(("banks", each.access.pin.unit, True), lambda: Bandwidth(machine.clock, 1.0))
+            transfers.append((banks, prod(each.access.box.extent) / target.bank_words(each.memory.precision)))
     for port, inside in windows:
         words, bursts = max(words, prod(inside.extent)), port.bursts(inside)
         if port.dram:

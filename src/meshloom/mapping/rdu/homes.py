@@ -35,7 +35,6 @@ class Homes:
         self._waiting: dict[tuple[str, bool], list[tuple[list[int], list[int], list[int]]]] = {}
         """For each stream that is yet to come, the units before its own, its own, and those after them."""
         self._links: dict[tuple[int, int], str] = {}
-        self._crowded: set[tuple[str, bool]] = set()
 
     def buffer(self, tensor: Tensor) -> Buffer:
         """That of a tensor whose tier is sram, on the sites that the options give it."""
@@ -68,14 +67,15 @@ class Homes:
             for (low, high), (first, following) in zip(touched, pairwise([*firsts, len(units)]), strict=True)
         ]
 
-    def overlap(self, tensor: Tensor, writing: bool, streams: int) -> None:
-        """Shares a home among so many streams that come next, each of which may touch all of it. One that reads needs
-        a unit's output to itself, and one that writes an input on every unit."""
-        if streams > 1 and writing:
-            self._waiting[tensor.name, True] = [([], list(self.buffer(tensor).units), [])] * streams
-            self._crowded.add((tensor.name, True))
-        elif streams > 1:
-            self.spread(tensor, False, [range(tensor.size)] * streams)
+    def through(self, tensor: Tensor, places: range, end: int | None = None) -> MemoryEnd:
+        """For a stream that takes turns with any others at those units of a home. A read leaves from the one at `end`,
+        and a write has none."""
+        units = self.buffer(tensor).units
+        if end is None:
+            return MemoryEnd(units[places.start : places.stop], True)
+        return self._chained(
+            tensor, units[places.start : end], units[end : end + 1], units[end + 1 : places.stop], True
+        )
 
     def end(self, tensor: Tensor, name: str, writing: bool) -> MemoryEnd:
         """A new address generator called `name`, or the next stream's part of the tensor's home."""
@@ -85,10 +85,15 @@ class Homes:
         if not (waiting := self._waiting.setdefault((tensor.name, writing), [([], list(home), [])])):
             raise self._exhausted(tensor, writing, 2)
         before, own, after = waiting.pop(0)
-        if not writing:
-            links = [*pairwise([*before, *own]), *pairwise([*reversed(after), own[-1]])]
-            self._links |= dict.fromkeys(links, tensor.name)
-        shared = tuple(own) != home or (tensor.name, writing) in self._crowded
+        if writing:
+            return MemoryEnd((*before, *reversed(after), *own), tuple(own) != home)
+        return self._chained(tensor, before, own, after, tuple(own) != home)
+
+    def _chained(
+        self, tensor: Tensor, before: Sequence[int], own: Sequence[int], after: Sequence[int], shared: bool
+    ) -> MemoryEnd:
+        links = [*pairwise([*before, *own]), *pairwise([*reversed(after), own[-1]])]
+        self._links |= dict.fromkeys(links, tensor.name)
         return MemoryEnd((*before, *reversed(after), *own), shared)
 
     def link(self) -> None:

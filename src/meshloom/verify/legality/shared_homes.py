@@ -12,8 +12,11 @@ from meshloom.verify.iteration_domain import Domain, span
 
 
 def fault(access: Access, op: Op, domain: Domain, phase: Phase, tensor: Tensor | None, home: tuple[int, ...]) -> str:
-    """What is wrong with an access that lists its units, if anything. Its memory is the `tensor`, on the `home`."""
+    """What is wrong with an access that lists its units, if anything. Its memory is the `tensor`, on the `home`.
+    Of any other buffer, only a write lists the units, and then all of them."""
     box, window = access.box, phase.windows.get(access.box.memory)
+    if not tensor and isinstance(op, Move) and access in op.writes and access.units == home:
+        return ""
     if not tensor or not isinstance(op, Move) or not set(access.units) <= set(home):
         return "through units that are not those of a tensor's home"
     layout, size = window or dense(tensor.name, tensor.shape), tensor.size

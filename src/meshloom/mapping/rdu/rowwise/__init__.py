@@ -22,7 +22,7 @@ from meshloom.mapping.rdu.layout import lay_out
 from meshloom.mapping.rdu.rowwise.build import RowBuilder
 from meshloom.mapping.rdu.rowwise.masks import MaskedAxis
 from meshloom.mapping.rdu.rowwise.plan import RowPlan
-from meshloom.mapping.rdu.rowwise.search import plan_cost, ranked
+from meshloom.mapping.rdu.rowwise.search import best_plan, plan_cost
 from meshloom.mapping.rdu.rowwise.steps import Steps
 from meshloom.mapping.rdu.rowwise.timing import rough_cycles
 from meshloom.pnr import Unroutable, grid_start
@@ -93,14 +93,14 @@ def _free_units(steps: Steps, options: Options) -> tuple[int, int]:
 
 def _best_plan(variants: list[Steps], pcus: int, pmus: int, options: Options) -> RowPlan | None:
     objective = Objective(variants[0].target, options.minimize)
-    plans = (plan for steps in variants for plan in _first_choice(steps, pcus, pmus, options.minimize))
+    plans = filter(None, (_first_choice(steps, pcus, pmus, options.minimize) for steps in variants))
     return min(plans, key=lambda plan: plan_cost(plan, objective), default=None)
 
 
 @lru_cache(maxsize=64)
-def _first_choice(steps: Steps, pcus: int, pmus: int, minimize: str) -> list[RowPlan]:
+def _first_choice(steps: Steps, pcus: int, pmus: int, minimize: str) -> RowPlan | None:
     """A group is asked for its cycles before it is asked for its design."""
-    return ranked(steps, pcus, pmus, Objective(steps.target, minimize))[:1]
+    return best_plan(steps, pcus, pmus, Objective(steps.target, minimize))
 
 
 def _routed(variants: list[Steps], target: Rdu, options: Options) -> Phase:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import chain, product
 from typing import NamedTuple
 
@@ -21,6 +22,7 @@ from meshloom.ir.workload import Dataflow, Options
 from meshloom.mapping.builder import PhaseBuilder
 from meshloom.mapping.rdu.held import CopyReader, HeldOperand
 from meshloom.mapping.rdu.homes import Homes, MemoryEnd
+from meshloom.mapping.rdu.rowwise.home_streams import StreamName, home_streams
 from meshloom.mapping.rdu.rowwise.plan import RowPlan, Segment
 from meshloom.mapping.rdu.rowwise.steps import RowProduct, RowSweep, StepLink
 
@@ -45,6 +47,11 @@ class _Handover(NamedTuple):
     buffers: list[Buffer]
 
 
+_Fetch = tuple[Box, dict[str, tuple[Box, tuple[int, int, int]]]]
+"""A box that is loaded, and for each buffer that keeps a share of it: where, and from which offset."""
+_ONCE, _EACH_BATCH, _EACH_TILE = range(3)
+
+
 class RowBuilder:
     """`grid` has each compute unit by its team and its place in it."""
 
@@ -58,7 +65,8 @@ class RowBuilder:
         self._readers: dict[str, int] = {}
         self._handovers: list[_Handover] = []
         self._work: dict[int, Callable[[Counters], list[Op]]] = {}
-        self._per_batch: set[str] = set()
+        self._rates: dict[str, int] = defaultdict(lambda: _EACH_TILE)
+        """How often each buffer is filled."""
         self._held: dict[StepLink, HeldOperand] = {}
         self._places: dict[Team, int] = defaultdict(int)
         self._homes = Homes(self.phase, plan.steps.target, options)
@@ -66,9 +74,8 @@ class RowBuilder:
             name: replace(tensor, tier="sram") if name in self.steps.homes else tensor
             for name, tensor in self.steps.tensors.items()
         }
-        reads = plan.home_reads(plan.squads)
-        for name in self.steps.homes:
-            self._homes.overlap(self._tensors[name], name not in reads, reads[name] or len(self._teams))
+        self._streams = home_streams(plan)
+        self._abreast = self._streams.abreast
 
     def build(self) -> Phase:
         schedules, budgets = list[Schedule](), []
@@ -107,8 +114,9 @@ class RowBuilder:
     def _origin(self, now: Counters, team: Team) -> tuple[Affine, Affine, Affine]:
         """Of a team's rows in a window."""
         plan, (b, t) = self.plan, now.names
-        first = (now.segment.first * plan.teams + team[1]) * plan.height
-        return affine(team[0], **{b: plan.squads}), affine(first, **{t: plan.teams * plan.height}), Affine()
+        first = now.segment.first * plan.teams * plan.height + team[1] * plan.pitch
+        step = plan.height * (1 if plan.has_stretches else plan.teams)
+        return affine(team[0] * plan.batches, **{b: 1}), affine(first, **{t: step}), Affine()
 
     def _window(self, name: str, layout: Layout) -> str:
         self.phase.windows[name] = layout
@@ -127,59 +135,79 @@ class RowBuilder:
 
     def _link_buffer(self, link: StepLink, team: Team) -> Buffer:
         plan, name = self.plan, f"{self._names[link]}.{team[0]}.{team[1]}"
-        shape = (1, self.steps.held[link]) if link in self.steps.held else (plan.height, plan.stored_columns(link))
+        rows = plan.pitch if link in plan.kept else plan.height
+        shape = (1, self.steps.held[link]) if link in self.steps.held else (rows, plan.stored_columns(link))
         m, _, k = plan.multipliers[link.user].lanes if isinstance(link.user, RowProduct) else (1, 1, 1)
         return self._buffer(name, link.precision, shape, plan.slots(link), (m, k))
 
     def _rows(self, buffer: Buffer, now: Counters, columns: int, start: int = 0) -> Box:
-        return Box(buffer.name, (Affine(), Affine(), Affine(start)), (1, self.plan.height, columns), now.tile)
+        extent = 1, self.plan.height, columns
+        if self._rates[buffer.name] == _ONCE:
+            return Box(buffer.name, (Affine(), affine(**{now.names[1]: self.plan.height}), Affine()), extent)
+        return Box(buffer.name, (Affine(), Affine(), Affine(start)), extent, now.tile)
 
     def _pcu(self, name: str, team: Team) -> int:
-        unit = self.grid[team[0] * self.plan.teams + team[1], self._places[team]] = self.phase.unit(name, "pcu")
+        band, side = divmod(team[0], self._abreast)
+        place = band * self.plan.teams + team[1], side * self.plan.team_pcus + self._places[team]
+        unit = self.grid[place] = self.phase.unit(name, "pcu")
         self._places[team] += 1
         return unit
 
-    def _end(self, layout: Layout, name: str, writing: bool = False) -> MemoryEnd:
-        return self._homes.end(self._tensors[layout.tensor], name, writing)
+    def _end(self, layout: Layout, name: str, stream: StreamName) -> MemoryEnd:
+        tensor, streams = self._tensors[layout.tensor], self._streams
+        if stream in streams.reads:
+            return self._homes.through(tensor, streams.chain(stream), streams.ends[stream])
+        if stream in streams.writes:
+            return self._homes.through(tensor, streams.writes[stream].units)
+        return MemoryEnd((self.phase.unit(name, "ag"),))
 
     def _loader(
-        self, layout: Layout, buffers: list[Buffer], boxes: Callable[[Counters], tuple[Box, list[Box]]], axis: int
+        self, stream: StreamName, buffers: list[Buffer], fetches: Callable[[Counters], list[_Fetch]], alone: bool = True
     ) -> None:
-        """A stage that fetches one box. Each buffer keeps the next share of it along `axis`, and the one after the
-        last share starts again."""
-        name = f"load {buffers[0].name}"
-        end = self._end(layout, name)
+        """A stage whose one net reaches all the buffers. Unless it fills them `alone`, it takes turns at them."""
+        assert not isinstance(stream.of, Layout)
+        name = f"load {buffers[0].name}" + f" from {stream.start}" * (not alone)
+        end = self._end(self.steps.layout_of(stream.of), name, stream)
         root, pins = self.phase.fill(name, end.units[-1], buffers)
+        inputs = {each.name: (pin, () if alone else each.units) for each, pin in zip(buffers, pins, strict=True)}
         units = [*end.units, *(unit for buffer in buffers for unit in buffer.units)]
         stage = self.phase.stage(name, self.phase.units[root.unit].kind, 0, units)
+        lanes = self.steps.target.move_lanes(buffers[0].precision)
 
-        def work(now: Counters) -> list[Op]:
-            source, shares = boxes(now)
-            offsets = (
-                tuple(at * box.extent[axis] % source.extent[axis] * (own == axis) for own in range(3))
-                for at, box in enumerate(shares)
-            )
-            writes = tuple(map(Access, shares, pins, offsets))
-            return [Move((end.access(source, root),), writes, self.steps.target.move_lanes(buffers[0].precision))]
+        def move(source: Box, shares: dict[str, tuple[Box, tuple[int, int, int]]]) -> Op:
+            writes = (Access(box, inputs[x][0], offset, units=inputs[x][1]) for x, (box, offset) in shares.items())
+            return Move((end.access(source, root),), tuple(writes), lanes)
 
-        self._work[stage] = work
+        self._work[stage] = lambda now: [move(*each) for each in fetches(now)]
         self._handovers.append(_Handover(stage, root.unit, buffers))
 
     def _load_rows(self, link: StepLink) -> None:
-        plan = self.plan
-        assert link.term.layout
-        window, share = self._window(self._names[link], link.term.layout), ceil_div(plan.teams, plan.loaders[link])
+        plan, share = self.plan, self.plan.share(link)
+        self._window(self._names[link], self.steps.layout_of(link))
         together = plan.squads if plan.is_shared(link) else 1
         for squad, first in product(range(0, plan.squads, together), range(0, plan.teams, share)):
-            teams = range(first, min(first + share, plan.teams))
-            buffers = [self._buffers[link, team] for team in product(range(squad, squad + together), teams)]
+            squads, teams = range(squad, squad + together), range(first, min(first + share, plan.teams))
+            buffers = [self._buffers[link, team] for team in product(squads, teams)]
+            self._rates |= {buffer.name: _ONCE for buffer in buffers if link in plan.kept}
+            self._loader(StreamName(link, squad, first), buffers, partial(self._row_fetches, link, squads, teams))
 
-            def boxes(now: Counters, team: Team = (squad, first), own: list[Buffer] = buffers) -> tuple[Box, list[Box]]:
-                columns = plan.columns(link, now.segment)
-                source = Box(window, self._origin(now, team), (1, len(own) // together * plan.height, columns))
-                return source, [self._rows(buffer, now, columns) for buffer in own]
-
-            self._loader(link.term.layout, buffers, boxes, 1)
+    def _row_fetches(self, link: StepLink, squads: range, teams: range, now: Counters) -> list[_Fetch]:
+        """One for all the teams, if their rows lie together."""
+        plan, once = self.plan, link in self.plan.kept
+        columns, rows = plan.columns(link, now.segment), plan.pitch if once else plan.height
+        fetches = []
+        for own in [teams] if rows == plan.pitch else [range(team, team + 1) for team in teams]:
+            origin = self._origin(now, (squads[0], own[0]))
+            shares = {}
+            for team in product(squads, own):
+                buffer = self._buffers[link, team]
+                box = (
+                    Box(buffer.name, (Affine(),) * 3, (1, rows, columns)) if once else self._rows(buffer, now, columns)
+                )
+                shares[buffer.name] = box, (0, (team[1] - own[0]) * rows, 0)
+            origin = (Affine(origin[0].const), Affine(origin[1].const), Affine()) if once else origin
+            fetches.append((Box(self._names[link], origin, (1, len(own) * rows, columns)), shares))
+        return fetches
 
     def _feeds(self, step: RowProduct, squad: int) -> list[Buffer]:
         """A buffer for each stream of the second factor, which stays for a whole batch."""
@@ -190,17 +218,26 @@ class RowBuilder:
             self._buffer(f"{window}.{squad}.{stream}", plan.precision(step.b), shape, slots, own.lanes[:0:-1])
             for stream in range(own.feeds)
         ]
-        self._per_batch.update(feed.name for feed in feeds)
-        share = ceil_div(len(feeds), plan.loaders[step])
-        for first in range(0, len(feeds), share):
+        self._rates |= {feed.name: _EACH_BATCH for feed in feeds}
+        in_depth, share = plan.is_cut_in_depth(step), plan.share(step)
 
-            def boxes(now: Counters, first: int = first) -> tuple[Box, list[Box]]:
-                shares = [self._feed_box(step, feed, now) for feed in feeds[first : first + share]]
-                _, depth, block = shares[0].extent
-                origin = self._origin(now, (squad, 0))[0], Affine(), Affine(first * block)
-                return Box(window, origin, (1, depth, len(shares) * block)), shares
+        def fetches(first: int, filled: list[Buffer], now: Counters) -> list[_Fetch]:
+            boxes = [self._feed_box(step, feed, now) for feed in filled]
+            _, depth, block = boxes[0].extent
+            top, left, depth = (first, 0, min(share, depth - first)) if in_depth else (0, first * block, depth)
+            shares = {
+                box.memory: (
+                    replace(box, origin=(Affine(), Affine(top), Affine()), extent=(1, depth, block)),
+                    (0, 0, at * block),
+                )
+                for at, box in enumerate(boxes)
+            }
+            origin = self._origin(now, (squad, 0))[0], Affine(top), Affine(left)
+            return [(Box(window, origin, (1, depth, len(filled) * block)), shares)]
 
-            self._loader(step.b, feeds[first : first + share], boxes, 2)
+        for first in range(0, plan.parts(step), share):
+            filled, alone = feeds if in_depth else feeds[first : first + share], not in_depth or plan.loaders[step] == 1
+            self._loader(StreamName(step, squad, first), filled, partial(fetches, first, filled), alone)
         return feeds
 
     def _feed_box(self, step: RowProduct, feed: Buffer, now: Counters) -> Box:
@@ -282,7 +319,7 @@ class RowBuilder:
             {x: self._buffers[x, team] for x in side(sweep)} for side in (self.steps.inputs, self.steps.outputs)
         )
         pcus = [self._pcu(f"{name} cells{number}", team) for number in range(len(cells.runs))]
-        ends = [self._end(layout, f"{name} {layout.tensor}", True) for layout in sweep.stores]
+        ends = [self._end(layout, f"{name} {layout.tensor}", StreamName(layout, *team)) for layout in sweep.stores]
         sinks = [end.units for end in ends]
         sources = {link.term: buffer.units[-1] for link, buffer in inputs.items()}
         wired = cells.wire(phase, name, pcus, sources, [*(each.units for each in outputs.values()), *sinks])
@@ -318,33 +355,38 @@ class RowBuilder:
     def _program(self) -> None:
         """Puts each stage's work between its waits and its signals, in the loops of every segment."""
         phase = self.phase
-        first: dict[int, list[Op]] = defaultdict(list)
-        waits: dict[tuple[int, bool], list[Op]] = defaultdict(list)
-        signals: dict[tuple[int, bool], list[Op]] = defaultdict(list)
+        waits: dict[tuple[int, int], list[Op]] = defaultdict(list)
+        signals: dict[tuple[int, int], list[Op]] = defaultdict(list)
         for link, held in self._held.items():
             phase.region = self.steps.steps.index(link.user)
             self._window(self._names[link], held.layout)
-            channel = held.finish(
-                self._end(held.layout, f"fill {self._names[link]}"), self.steps.target.move_lanes(link.precision), 0
-            )
+            source = self._end(held.layout, f"fill {self._names[link]}", StreamName(link))
+            channel = held.finish(source, self.steps.target.move_lanes(link.precision), 0)
             for stage, _ in held.readers:
-                first[stage].append(Wait(channel, "token"))
-        for writer, source, buffers in self._handovers:
+                waits[stage, _ONCE].append(Wait(channel, "token"))
+        rates: dict[int, int] = {}
+        for writer, unit, buffers in self._handovers:
             names, sinks = [buffer.name for buffer in buffers], [buffer.units[-1] for buffer in buffers]
-            readers, kept = list(dict.fromkeys(self._readers[name] for name in names)), names[0] in self._per_batch
-            channel = phase.channel(names[0], writer, readers, names, source, sinks)
-            waits[writer, kept].append(Wait(channel, "credit"))
-            signals[writer, kept].append(Signal(channel, "token"))
+            readers = list(dict.fromkeys(self._readers[name] for name in names))
+            channel = phase.channel(names[0], writer, readers, names, unit, sinks)
+            rate = rates[writer] = self._rates[names[0]]
+            waits[writer, rate].append(Wait(channel, "credit"))
+            signals[writer, rate].append(Signal(channel, "token"))
             for reader in readers:
-                waits[reader, kept].append(Wait(channel, "token"))
-                signals[reader, kept].append(Signal(channel, "credit"))
+                waits[reader, rate].append(Wait(channel, "token"))
+                signals[reader, rate] += [Signal(channel, "credit")] * (rate != _ONCE)
+
+        def between(stage: int, rate: int, body: list[Op]) -> tuple[Op, ...]:
+            return *waits[stage, rate], *body, *signals[stage, rate]
+
         for stage, work in self._work.items():
+            rate, program = rates.get(stage, _EACH_TILE), list[Op]()
             for now in self._counters:
                 (b, t), body = now.names, work(now)
-                if waits[stage, False]:
-                    body = [Loop(t, now.segment.tiles, (*waits[stage, False], *body, *signals[stage, False]))]
-                first[stage].append(Loop(b, self.plan.batches, (*waits[stage, True], *body, *signals[stage, True])))
-            phase.program(stage, first[stage])
+                if rate == _EACH_TILE:
+                    body = [Loop(t, now.segment.tiles, between(stage, _EACH_TILE, body))]
+                program += body if rate == _ONCE else [Loop(b, self.plan.batches, between(stage, _EACH_BATCH, body))]
+            phase.program(stage, between(stage, _ONCE, program))
 
     def _dataflow(self, step: RowProduct) -> Dataflow:
         own = self.plan.multipliers[step]
@@ -372,7 +414,7 @@ class RowBuilder:
             b_depth=plan.feed_slots(step)[0],
             c_depth=plan.slots(self.steps.outputs(step)[0])[0],
             a_share=ceil_div(plan.teams, plan.loaders.get(link, plan.teams)),
-            b_share=ceil_div(own.feeds, plan.loaders[step]),
+            b_share=own.feeds if plan.is_cut_in_depth(step) else plan.share(step),
             gather_rows=1,
             gather_cols=ceil_div(own.pcus, plan.collectors(step) or 1),
             funnels=int(plan.collectors(step) > 0),

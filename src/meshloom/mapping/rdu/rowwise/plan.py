@@ -1,17 +1,22 @@
 """One way to share the chip out among a group's steps, and the buffers and streams that follow from it."""
 
-from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
+from math import ceil
 from typing import NamedTuple
 
+from meshloom.cost.matmul.lines import reach
 from meshloom.cost.regions import block_cycles, sweep_cycles
 from meshloom.ir.addresses import matrix_inner_axis
 from meshloom.ir.layout import Layout
 from meshloom.ir.precision import Precision
 from meshloom.ir.rounding import ceil_div, even_cut
+from meshloom.mapping.rdu.homes import stretch_of
 from meshloom.mapping.rdu.rowwise.masks import MaskedAxis
 from meshloom.mapping.rdu.rowwise.steps import RowProduct, RowStep, RowSweep, StepLink, Steps
+
+Streamed = StepLink | RowProduct
+"""An operand that is loaded: the rows of a link, or a product's second factor."""
 
 
 class Multipliers(NamedTuple):
@@ -49,8 +54,8 @@ class Segment(NamedTuple):
 @dataclass(frozen=True)
 class RowPlan:
     """A team has every step, and takes `height` rows of each tile. A squad is so many `teams`, which share the
-    products' second factors. The `squads` take different batches. The tiles are cut into `cuts` segments at most,
-    each of which fetches as much of the second factors as it needs."""
+    products' second factors. The `squads` each take a stretch of the batches. The tiles are cut into `cuts`
+    segments at most, each of which fetches as much of the second factors as it needs."""
 
     steps: Steps
     mask: MaskedAxis
@@ -78,6 +83,42 @@ class RowPlan:
                 found.append(Segment(first, count, columns))
         return found
 
+    @cached_property
+    def has_stretches(self) -> bool:
+        """Whether each team has its own stretch of the rows, and so of a home. Else the blocks are dealt out in
+        rotation, and a tile's rows lie together."""
+        steps = self.steps
+        streamed = [link for link in steps.links if not link.maker and link not in steps.held]
+        tensors = [*map(steps.tensor_of, streamed), *(layout.tensor for layout in steps.group.results)]
+        return len(self.segments) == 1 and (not steps.homes.keys().isdisjoint(tensors) or bool(self.kept))
+
+    @property
+    def pitch(self) -> int:
+        """The rows from a team's block to the next team's."""
+        return self.height * (self.segments[0].tiles if self.has_stretches else 1)
+
+    @cached_property
+    def kept(self) -> set[StepLink]:
+        """The operands that are the same in every batch, and of which a team keeps all its rows."""
+        steps, (segment, *others) = self.steps, self.segments
+        room = steps.target.pmu.bytes / (self.height * max(2, segment.tiles))
+        shared = (link for link in steps.links if self.batches > 1 and not others and self.is_shared(link))
+        return {link for link in shared if link not in steps.held and self.columns(link) * link.precision.bytes <= room}
+
+    def covered(self, operand: Streamed | Layout, squad: int, parts: range) -> list[range]:
+        """The indexes that some `parts` of an operand, or some teams of a result, take in the whole run."""
+        layout = operand if isinstance(operand, Layout) else self.steps.layout_of(operand)
+        indexes = [range(squad * self.batches, (squad + 1) * self.batches), *map(range, layout.shape[1:])]
+        if not isinstance(operand, RowProduct):
+            axis, size = 1, self.pitch * self.has_stretches
+        elif self.is_cut_in_depth(operand):
+            axis, size = 1, 1
+        else:
+            axis, size = 2, self.multipliers[operand].block(operand.width)
+        if size and len(self.segments) == 1:
+            indexes[axis] = range(parts.start * size, parts.stop * size)
+        return indexes
+
     def width(self, step: RowStep, segment: Segment | None = None) -> int:
         return segment.columns if segment and step in self.mask.shortened else step.width
 
@@ -100,15 +141,12 @@ class RowPlan:
     def slots(self, link: StepLink) -> tuple[int, int]:
         """A buffer's depth and its memory units. It has a slot for each level that it spans, and as many more as
         are free and hide the latency on the way."""
-        if link in self.steps.held:
+        if link in self.steps.held or link in self.kept:
             return 1, 1
         least = link.user.level - link.maker.level + 1 if link.maker else 2
-        target, period = self.steps.target, self.period
-        round_trip = 3 * (target.pmu.stages + target.pcu.stages) * least + 2 * target.dram.read_latency * (
-            not link.maker
-        )
+        round_trip = self._round_trip(least) + 2 * self.steps.target.dram.read_latency * (not link.maker)
         size = self.height * self.stored_columns(link) * link.precision.bytes
-        return self._fitted(size, least, least + 2 + round_trip // period)
+        return self._fitted(size, least, least + 2 + round_trip // self.period)
 
     def feed_slots(self, step: RowProduct) -> tuple[int, int]:
         """The same for one stream of a second factor."""
@@ -132,7 +170,11 @@ class RowPlan:
     def collector_slots(self, step: RowProduct) -> tuple[int, int]:
         own = self.multipliers[step]
         columns = ceil_div(own.pcus, self.collectors(step)) * own.columns(step.width)
-        return self._fitted(self.height * columns * self.sums(step).bytes, 2, 3)
+        return self._fitted(self.height * columns * self.sums(step).bytes, 2, 3 + self._round_trip(2) // self.period)
+
+    def _round_trip(self, slots: int) -> int:
+        """About that of a credit, for a buffer that needs so many slots."""
+        return 3 * (self.steps.target.pmu.stages + self.steps.target.pcu.stages) * slots
 
     def _fitted(self, size: float, least: int, most: int) -> tuple[int, int]:
         target = self.steps.target
@@ -191,37 +233,39 @@ class RowPlan:
         return self.batches * sum(each * segment.tiles for each, segment in zip(cycles, self.segments, strict=True))
 
     @cached_property
-    def loads(self) -> dict[StepLink | RowProduct, tuple[float, float]]:
+    def loads(self) -> dict[Streamed, tuple[float, float]]:
         """For each loaded operand, one stream's cycles for what a squad needs first, and for all that it needs."""
-        found: dict[StepLink | RowProduct, tuple[float, float]] = {}
+        found: dict[Streamed, tuple[float, float]] = {}
         rows = min(self.steps.rows, self.height * self.teams)
         for link in self.steps.links:
             if not link.maker and link not in self.steps.held:
                 lanes = self.steps.target.move_lanes(link.precision)
                 each = [rows * ceil_div(self.columns(link, segment), lanes) for segment in self.segments]
-                found[link] = each[0], self.total(each)
+                whole = self.total(each) / self.batches
+                found[link] = (whole, whole) if link in self.kept else (each[0], self.total(each))
         for step in self.multipliers:
             lanes = self.steps.target.move_lanes(self.precision(step.b))
             each = [ceil_div(self.width(step, x) * self.depth(step, x), lanes) for x in self.segments]
             found[step] = each[0], self.batches * sum(each)
         return found
 
-    @property
-    def free_ags(self) -> int:
-        """Those that a squad's loaders may take."""
-        stores = self.teams * len(self.steps.group.results)
-        return (self.steps.target.ag.count - len(self.steps.held)) // self.squads - stores
-
     @cached_property
-    def loaders(self) -> dict[StepLink | RowProduct, int]:
-        """A squad's address generators for each operand. Each further one goes to the operand that takes longest,
-        until they fill the DRAM or keep well ahead of the steps."""
-        target, loads = self.steps.target, self.loads
+    def loaders(self) -> dict[Streamed, int]:
+        """A squad's streams for each operand."""
+        counts = self._dram_loaders() | self._home_loaders()
+        return {key: even_cut(self.parts(key), counts[key]) for key in self.loads}
+
+    def _dram_loaders(self) -> dict[Streamed, int]:
+        """Each further address generator goes to the operand that takes longest, until they fill the DRAM or keep
+        well ahead of the steps."""
+        steps, target = self.steps, self.steps.target
+        loads = {key: each for key, each in self.loads.items() if steps.tensor_of(key) not in steps.homes}
+        free = (target.ag.count - len(steps.held)) // self.squads - self.teams * steps.dram_results
         busiest = max(map(self.total, self.tile_cycles.values()))
         filling = 1.5 * target.filling_streams()
         most = {key: self._most_loaders(key) for key in loads}
         counts = dict.fromkeys(loads, 1)
-        while sum(counts.values()) < min(self.free_ags, len(loads) + filling / self.squads):
+        while sum(counts.values()) < min(free, len(loads) + filling / self.squads):
             slow = {
                 key: max(50 * first, 2 * total) / counts[key]
                 for key, (first, total) in loads.items()
@@ -230,42 +274,61 @@ class RowPlan:
             if not slow or max(slow.values()) < busiest:
                 break
             counts[max(slow, key=slow.__getitem__)] += 1
-        return {key: even_cut(self._streams(key), count) for key, count in counts.items()}
+        return counts
 
-    def _streams(self, key: StepLink | RowProduct) -> int:
-        return self.multipliers[key].feeds if isinstance(key, RowProduct) else self.teams
-
-    def _most_loaders(self, key: StepLink | RowProduct) -> int:
-        """A loader's box is at least a burst wide. A second loader of a home would wait for the first one's units."""
-        if self.steps.tensor_of(key) in self.steps.homes:
-            return 1
+    def _most_loaders(self, key: Streamed) -> int:
+        """A loader's box is at least a burst wide."""
         if isinstance(key, StepLink) or matrix_inner_axis(key.b) == 1:
-            return self._streams(key)
+            return self.parts(key)
         burst = self.steps.target.dram.burst_bytes / self.precision(key.b).bytes
-        return max(1, min(self._streams(key), int(key.width // burst)))
+        return max(1, min(self.parts(key), int(key.width // burst)))
 
-    def home_reads(self, squads: int) -> Counter[str]:
-        """The streams that so many squads read each home with."""
-        streams: list[tuple[StepLink | RowProduct, int]] = [(link, 1) for link in self.steps.held]
-        streams += [(key, 1 if isinstance(key, StepLink) and self.is_shared(key) else squads) for key in self.loads]
-        named = (self.steps.tensor_of(key) for key, count in streams for _ in range(count))
-        return Counter(name for name in named if name in self.steps.homes)
+    def _home_loaders(self) -> dict[Streamed, int]:
+        """As many as have units to themselves, and as the home has outputs for."""
+        steps = self.steps
+        counts = {key: self._apart(key) for key in self.loads if steps.tensor_of(key) in steps.homes}
+        for name, units in steps.homes.items():
+            own = {key: 1 if self.is_shared(key) else self.squads for key in counts if steps.tensor_of(key) == name}
+            outputs = units * steps.home_outputs - sum(steps.tensor_of(link) == name for link in steps.held)
+            while sum(counts[key] * squads for key, squads in own.items()) > outputs:
+                if counts[most := max(own, key=counts.__getitem__)] == 1:
+                    break
+                counts[most] = counts[most] * 3 // 4
+        return counts
 
-    def most_teams(self, squads: int) -> int:
-        """In each of so many squads. Every team that stores to a home takes an input of all its units."""
-        homes = self.steps.homes
-        if homes and any(count > homes[name] for name, count in self.home_reads(squads).items()):
-            return 0
-        stores = any(layout.tensor in homes for layout in self.steps.group.results)
-        return self.steps.target.pmu.vector_in // squads if stores else self.steps.rows
+    def _apart(self, key: Streamed) -> int:
+        """How many of a squad's streams can each have their own stretch of an operand's home."""
+        steps, parts = self.steps, self.parts(key)
+        layout = steps.layout_of(key)
+        size = steps.tensors[layout.tensor].size
+        whole, one = (len(stretch_of(layout, size, self.covered(key, 0, range(n)))) for n in (parts, 1))
+        most = min(parts, ceil(whole / size * steps.homes[layout.tensor]), round(whole / max(1, one)))
+        if isinstance(key, RowProduct) and self.is_cut_in_depth(key):
+            most = min(most, steps.target.pmu.vector_in - (self.feed_slots(key)[1] > 1), steps.target.pmu.scalar_in)
+        return max(1, most)
 
-    def is_shared(self, link: StepLink) -> bool:
+    def is_cut_in_depth(self, step: RowProduct) -> bool:
+        """Whether each stream of a second factor brings some steps of the sum to all the feeds, where it would bring
+        some feeds all theirs. That is so where those steps lie in different units of a home."""
+        _, depth, width = (reach(axis) for axis in step.b.axes)
+        return step.b.tensor in self.steps.homes and len(self.segments) == 1 and depth > width
+
+    def parts(self, key: Streamed) -> int:
+        """What an operand's loaders share out: teams, feeds, or steps of a sum."""
+        if not isinstance(key, RowProduct):
+            return self.teams
+        return self.depth(key, self.segments[0]) if self.is_cut_in_depth(key) else self.multipliers[key].feeds
+
+    def share(self, key: Streamed) -> int:
+        """Each loader's parts."""
+        return ceil_div(self.parts(key), self.loaders[key])
+
+    def is_shared(self, key: Streamed) -> bool:
         """Whether one loader serves all the squads: the operand is the same in every batch, and its sweep has another
         that tells the batches apart."""
-        others = self.steps.inputs(link.user)
-        return (
-            isinstance(link.user, RowSweep) and _is_same_in_batches(link) and not all(map(_is_same_in_batches, others))
-        )
+        if isinstance(key, RowProduct) or not isinstance(key.user, RowSweep) or not _is_same_in_batches(key):
+            return False
+        return not all(map(_is_same_in_batches, self.steps.inputs(key.user)))
 
 
 def _is_same_in_batches(link: StepLink) -> bool:

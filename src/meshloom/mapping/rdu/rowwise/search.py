@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from heapq import nsmallest
-from itertools import product
+from itertools import islice, product
+from math import inf
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from meshloom.ir.precision import Precision
 from meshloom.ir.record import by_identity
 from meshloom.ir.rounding import ceil_div, even_cut
 from meshloom.ir.workload import Dataflow
+from meshloom.mapping.rdu.rowwise.home_streams import has_inputs, home_streams
 from meshloom.mapping.rdu.rowwise.masks import MaskedAxis
 from meshloom.mapping.rdu.rowwise.plan import Multipliers, RowPlan
 from meshloom.mapping.rdu.rowwise.steps import RowProduct, Steps
@@ -28,19 +30,28 @@ HEIGHTS = (1, 2, 4, 8, 16, 32)
 COUNTS = (1, 2, 3, 4, 5, 6, 8, 9, 12, 16, 24)
 MAX_STREAMS = 3
 CUTS = (1, 3, 5, 8)
-FINALISTS, EVENED = 40, 3
+FINALISTS, EVENED, MEETINGS = 40, 3, 8
 UNIT_WEIGHT = 0.03
 """A plan's cost is its cycles, and this share more if it takes the whole chip: a small one routes sooner."""
 
 
-def ranked(steps: Steps, pcus: int, pmus: int, objective: Objective) -> list[RowPlan]:
-    """The plans that fit so many units, the best first."""
+def best_plan(steps: Steps, pcus: int, pmus: int, objective: Objective) -> RowPlan | None:
+    """Of those that fit so many units. Plans are ranked as if their streams never met in a home, and the first few
+    are then costed with those meetings."""
     copies = ((team, teams, squads) for team in _teams(steps) for teams, squads in _copies(team, pcus, pmus))
-    promising = nsmallest(FINALISTS, copies, key=lambda each: _promise(objective, *each))
-    finalists = [replace(team, teams=teams, squads=squads) for team, teams, squads in promising]
+    promising = sorted(copies, key=lambda each: _promise(objective, *each))
+    plans = (replace(team, teams=teams, squads=squads) for team, teams, squads in promising)
+    finalists = list(islice(filter(has_inputs, plans), FINALISTS))
     finalists += [even for plan in finalists[:EVENED] if (even := _evened(plan)) != plan and _fits(even, pmus)]
-    plans = (replace(plan, cuts=cuts) for plan in finalists for cuts in (CUTS if plan.mask.shortened else (1,)))
-    return sorted(plans, key=lambda plan: plan_cost(plan, objective))
+    cut = (replace(plan, cuts=cuts) for plan in finalists for cuts in (CUTS if plan.mask.shortened else (1,)))
+    hopes = sorted(((plan_cost(plan, objective, meeting=False), plan) for plan in cut), key=itemgetter(0))
+    best, least = None, inf
+    for hope, plan in islice((each for each in hopes if home_streams(each[1]).has_ports), MEETINGS):
+        if hope >= least:
+            break
+        if (cost := plan_cost(plan, objective)) < least:
+            best, least = plan, cost
+    return best
 
 
 def _promise(objective: Objective, team: RowPlan, teams: int, squads: int) -> float:
@@ -57,7 +68,8 @@ def _evened(plan: RowPlan) -> RowPlan:
     """With streams that divide the columns of a second factor that is slow to load, so no loaders share a burst."""
     multipliers, lanes = dict(plan.multipliers), plan.steps.target.lanes
     for step, own in plan.multipliers.items():
-        if plan.loads[step][1] > plan.loaders[step] * plan.total(plan.tile_cycles[step]):
+        is_slow = plan.loads[step][1] > plan.loaders[step] * plan.total(plan.tile_cycles[step])
+        if is_slow and step.b.tensor not in plan.steps.homes:
             options = (Multipliers(*kind, count) for kind in _kinds(plan.steps, step, plan.height) for count in COUNTS)
             even = (each for each in options if each.pcus <= own.pcus and not step.width % (each.feeds))
             sizes = plan.height, step.width, step.depth, lanes(step.accumulator)
@@ -69,8 +81,8 @@ def _fits(plan: RowPlan, pmus: int) -> bool:
     return plan.has_ports and plan.squads * (plan.squad_pmus + plan.teams * plan.team_pmus) <= pmus
 
 
-def plan_cost(plan: RowPlan, objective: Objective) -> float:
-    return _cost(plan, rough_cycles(plan, TRAFFIC_WEIGHT * objective.is_time), objective)
+def plan_cost(plan: RowPlan, objective: Objective, meeting: bool = True) -> float:
+    return _cost(plan, rough_cycles(plan, TRAFFIC_WEIGHT * objective.is_time, meeting), objective)
 
 
 def _cost(plan: RowPlan, cycles: float, objective: Objective) -> float:
@@ -147,21 +159,30 @@ def _all_shapes(target: Rdu, *formats: Precision) -> list[_MultiplierShape]:
         ports = streams + 1 <= min(pcu.vector_in, pcu.registers - 1)
         if fits and ports and stages <= pcu.stages and m * k <= a_words and n * k <= b_words:
             kinds.append(((m, n, k), streams))
+    for m in sides if general and pcu.systolic and min(pcu.vector_in, pcu.registers - 1) > 1 else ():
+        # Two steps of the sum at once halve a narrow product's time. Their tree takes a stage.
+        if 2 * m <= a_words and 2 * m * (n := min(b_words, (pcu.stages - 1) * vector // m) // 2) > vector:
+            kinds.append(((m, n, 2), 1))
     return kinds
 
 
 def _copies(team: RowPlan, pcus: int, pmus: int) -> Iterator[tuple[int, int]]:
     """Teams and squads: for each number of squads, the fewest teams that take as few tiles as the most that fit."""
     steps, ags = team.steps, team.steps.target.ag.count - len(team.steps.held)
-    blocks = ceil_div(steps.rows, team.height)
+    blocks, loaded = ceil_div(steps.rows, team.height), sum(steps.tensor_of(x) not in steps.homes for x in team.loads)
     for squads in sorted(
         {ceil_div(steps.batch, rounds) for rounds in (*range(1, 9), steps.batch)} | {min(2, steps.batch)}
     ):
         most = min(
             pcus // squads // team.team_pcus,
             (pmus // squads - team.squad_pmus) // team.team_pmus,
-            (ags // squads - len(team.loads)) // len(steps.group.results),
-            team.most_teams(squads),
+            (ags // squads - loaded) // steps.dram_results
+            if steps.dram_results
+            else blocks * (ags // squads >= loaded),
         )
-        for teams in {min(blocks, each) for each in (most, most * 7 // 8, most // 2) if each > 0}:
+        counts = [most, most * 7 // 8, most // 2]
+        for units in (steps.homes[each.tensor] for each in steps.group.results if each.tensor in steps.homes):
+            inputs = steps.target.pmu.vector_in
+            counts += [min(most, each // squads) for each in (inputs, units * inputs, units * (inputs - 1))]
+        for teams in {min(blocks, each) for each in counts if each > 0}:
             yield even_cut(blocks, teams), squads

@@ -101,11 +101,25 @@ class Steps:
     def outputs(self, step: RowStep) -> list[StepLink]:
         return [link for link in self.links if link.maker is step]
 
-    def tensor_of(self, operand: StepLink | RowProduct) -> str:
+    def layout_of(self, operand: StepLink | RowProduct) -> Layout:
         """That of a link which is loaded, or of a product's second factor."""
         layout = operand.b if isinstance(operand, RowProduct) else operand.term.layout
         assert layout
-        return layout.tensor
+        return layout
+
+    def tensor_of(self, operand: StepLink | RowProduct) -> str:
+        return self.layout_of(operand).tensor
+
+    @property
+    def dram_results(self) -> int:
+        """Each takes an address generator of every team."""
+        return sum(layout.tensor not in self.homes for layout in self.group.results)
+
+    @property
+    def home_outputs(self) -> int:
+        """The streams that can start at one memory unit, each with its tokens and credits."""
+        pmu = self.target.pmu
+        return min(pmu.vector_out, pmu.scalar_in, pmu.scalar_out)
 
     def refusal(self, why: str) -> Refused:
         return Refused(f"rows cannot stream through them, as {why}", ["Fusion(rows)"])

@@ -7,7 +7,8 @@ from typing import NamedTuple
 from meshloom.cost.regions import RegionTime, crowding, makespan, through_buffer
 from meshloom.ir.addresses import matrix_inner_axis
 from meshloom.ir.rounding import ceil_div
-from meshloom.mapping.rdu.rowwise.plan import RowPlan
+from meshloom.mapping.rdu.rowwise.home_streams import HomeCycles, home_streams
+from meshloom.mapping.rdu.rowwise.plan import RowPlan, Streamed
 from meshloom.mapping.rdu.rowwise.steps import RowProduct, RowStep, StepLink
 
 TEAM_HOPS = 8
@@ -25,16 +26,18 @@ class _OperandLoad(NamedTuple):
     total: float
 
 
-def rough_cycles(plan: RowPlan, traffic: float = 0) -> float:
-    """With that share of its `traffic`'s time in the DRAM on top."""
-    loads, target = [_load(plan, key) for key in plan.loads], plan.steps.target
+def rough_cycles(plan: RowPlan, traffic: float = 0, meeting: bool = True) -> float:
+    """With that share of its `traffic`'s time in the DRAM on top. Without their `meeting`, which takes long to work
+    out, streams are taken to have their homes to themselves."""
+    homes = home_streams(plan).cycles if meeting else {}
+    loads, target = [_load(plan, key, homes) for key in plan.loads], plan.steps.target
     moving = _bytes(plan, loads) / target.read_rate
-    return makespan(_regions(plan, loads)) + traffic * moving
+    return makespan(_regions(plan, loads, homes)) + traffic * moving
 
 
 def rough_bytes(plan: RowPlan) -> float:
     """Those that pass the DRAM."""
-    return _bytes(plan, [_load(plan, key) for key in plan.loads])
+    return _bytes(plan, [_load(plan, key, {}) for key in plan.loads])
 
 
 def _bytes(plan: RowPlan, loads: list[_OperandLoad]) -> float:
@@ -52,16 +55,14 @@ def _written(plan: RowPlan) -> float:
     return total
 
 
-def _load(plan: RowPlan, key: StepLink | RowProduct) -> _OperandLoad:
+def _load(plan: RowPlan, key: Streamed, homes: HomeCycles) -> _OperandLoad:
     loaders, (first, total) = plan.loaders[key], plan.loads[key]
-    if (name := plan.steps.tensor_of(key)) in plan.steps.homes:
-        turns = plan.home_reads(plan.squads)[name]
+    if plan.steps.tensor_of(key) in plan.steps.homes:
         user = key.user if isinstance(key, StepLink) else key
-        return _OperandLoad(user, user is key, 0, first * turns, total * turns)
+        return _OperandLoad(user, user is key, 0, *homes.get(key, (first / loaders, total / loaders)))
     if isinstance(key, StepLink):
-        return _OperandLoad(
-            key.user, False, loaders * (1 if plan.is_shared(key) else plan.squads), first / loaders, total / loaders
-        )
+        streams = loaders * (1 if plan.is_shared(key) else plan.squads)
+        return _OperandLoad(key.user, key in plan.kept, streams, first / loaders, total / loaders)
     part = 1 / loaders
     if matrix_inner_axis(key.b) == 2:
         own, burst = plan.multipliers[key], plan.steps.target.dram.burst_bytes / plan.precision(key.b).bytes
@@ -70,7 +71,7 @@ def _load(plan: RowPlan, key: StepLink | RowProduct) -> _OperandLoad:
     return _OperandLoad(key, True, loaders * plan.squads, first * part, total * part)
 
 
-def _regions(plan: RowPlan, loads: list[_OperandLoad]) -> Iterator[RegionTime]:
+def _regions(plan: RowPlan, loads: list[_OperandLoad], homes: HomeCycles) -> Iterator[RegionTime]:
     steps, target, times = plan.steps, plan.steps.target, plan.tile_cycles
     share = 1 / target.filling_streams()
     written = _written(plan)
@@ -84,11 +85,13 @@ def _regions(plan: RowPlan, loads: list[_OperandLoad]) -> Iterator[RegionTime]:
     tiles = [plan.batches * segment.tiles for segment in plan.segments]
     for step in steps.steps:
         own = [load for load in loads if load.user is step]
-        first = max((load.first for load in own), default=0)
-        first = max(first, share * sum(min(first, load.first) * load.streams for load in loads))
+        fetched = max((load.first for load in own if load.streams), default=0)
+        first = max([share * sum(min(fetched, load.first) * load.streams for load in loads), *(x.first for x in own)])
         paces: list[float] = [plan.total(times[step]), *(load.total - load.first for load in own)]
         if isinstance(step, RowProduct) and plan.feed_slots(step)[0] == 1:
             paces[0] += sum(load.total - load.first for load in own if load.kept)
+        if not isinstance(step, RowProduct):
+            paces += [homes[each][1] for each in step.stores if each in homes]
         if step is steps.steps[0]:
             paces += [dram - first, busiest + crowding(busiest, steady, bursts)]
         for link in steps.inputs(step):
@@ -98,5 +101,6 @@ def _regions(plan: RowPlan, loads: list[_OperandLoad]) -> Iterator[RegionTime]:
         if isinstance(step, RowProduct) and plan.collectors(step):
             delay += latency + ceil(plan.height * step.width / target.move_lanes(plan.sums(step)))
         fills = [words / target.move_lanes(link.precision) for link, words in steps.held.items() if link.user is step]
-        ready = max([first, *fills]) + target.dram.read_latency
+        waits = bool(fills) or any(load.streams for load in own)
+        ready = max([first, *fills]) + target.dram.read_latency * waits
         yield RegionTime(step.level, times[step][0], max(paces), times[step][-1], delay, ready)

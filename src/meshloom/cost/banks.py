@@ -1,0 +1,45 @@
+"""The time of streams that take turns at memory units, each of which moves a vector a cycle each way."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Mapping, Sequence
+from typing import NamedTuple
+
+
+class BankUser(NamedTuple):
+    """A stream that alone takes those cycles for its `first` block and in `total`, and may run so many blocks `ahead`.
+    `shares` has the part of each cycle that it takes of each unit's banks."""
+
+    shares: Mapping[Hashable, float]
+    first: float
+    total: float
+    ahead: int = 1
+
+
+def passing(held: Sequence[float], end: int) -> list[float]:
+    """What each unit of a chain sends, given what it holds: its own, and all that is on its way to number `end`."""
+    sent = list(held)
+    for at in range(end):
+        sent[at + 1] += sent[at]
+    for at in range(len(held) - 1, end, -1):
+        sent[at - 1] += sent[at]
+    return sent
+
+
+def in_turns(users: Sequence[BankUser]) -> list[tuple[float, float]]:
+    """Each stream's cycles for its first block and for all, beside the others. They start together and share alike."""
+    meeting = defaultdict[Hashable, list[tuple[float, BankUser]]](list)
+    for user in users:
+        for unit, share in user.shares.items():
+            meeting[unit].append((share, user))
+    loads = {unit: sum(share * user.total for share, user in own) for unit, own in meeting.items()}
+
+    def first(user: BankUser, unit: Hashable) -> float:
+        own = user.shares[unit] * user.first
+        return sum(min(own, share * min(user.first, x.first * x.ahead, x.total)) for share, x in meeting[unit])
+
+    times = []
+    for user in users:
+        busy = sorted(user.shares, key=lambda unit: -loads[unit] * user.shares[unit])[:3]
+        totals = (loads[unit] for unit in user.shares)
+        times.append((max([user.first, *(first(user, unit) for unit in busy)]), max([user.total, *totals])))
+    return times

@@ -1,0 +1,169 @@
+"""Where a plan's streams meet the homes of its tensors. Each reaches only the units that hold its stretch."""
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator
+from functools import cached_property
+from itertools import accumulate, product
+from math import prod
+from typing import NamedTuple
+
+from meshloom.cost.banks import BankUser, in_turns, passing
+from meshloom.cost.links import chain_latency
+from meshloom.ir.layout import Layout
+from meshloom.ir.record import by_identity
+from meshloom.mapping.rdu.homes import stretch_of
+from meshloom.mapping.rdu.rowwise.plan import RowPlan, Streamed
+from meshloom.mapping.rdu.rowwise.steps import RowProduct, StepLink, Steps
+
+HomeCycles = dict[Streamed | Layout, tuple[float, float]]
+"""For each operand and result, when the first block of its slowest stream has come, and that stream's total."""
+
+
+class StreamName(NamedTuple):
+    """What it loads or stores, for which `squad`, and its first team, feed or step of the sum."""
+
+    of: Streamed | Layout
+    squad: int = 0
+    start: int = 0
+
+
+class HomeStream(NamedTuple):
+    """It takes those cycles for its `first` block and in `total`. `units` are places in the home of `tensor`."""
+
+    tensor: str
+    units: range
+    first: float
+    total: float
+
+
+class HomeStreams:
+    """`ends` has the place at which each of the `reads` leaves its home, unless that has too few outputs."""
+
+    def __init__(self, plan: RowPlan) -> None:
+        self.plan, self.steps = plan, plan.steps
+        self.reads, self.writes = dict(self._reads()), dict(_writes(plan))
+        self.ends: dict[StreamName, int] = {}
+        self._sent = {name: [0.0] * units for name, units in self.steps.homes.items()}
+        self._outputs = {name: [self.steps.home_outputs] * units for name, units in self.steps.homes.items()}
+        counts = Counter(each.tensor for each in self.reads.values())
+        self.has_ports = has_inputs(plan) and all(count <= sum(self._outputs[name]) for name, count in counts.items())
+        if self.has_ports:
+            order = sorted(self.reads, key=lambda name: len(self.reads[name].units))
+            for name in (*order, *(name for name in order if len(self.reads[name].units) > 2)):
+                self._choose_end(name)
+
+    def _reads(self) -> Iterator[tuple[StreamName, HomeStream]]:
+        plan, steps = self.plan, self.steps
+        for link, words in steps.held.items():
+            if (layout := steps.layout_of(link)).tensor in steps.homes:
+                cycles = words / steps.target.move_lanes(link.precision)
+                yield StreamName(link), _stream(steps, layout, [range(n) for n in layout.shape], cycles, cycles)
+        for key in (key for key in plan.loads if steps.tensor_of(key) in steps.homes):
+            layout, parts, share = steps.layout_of(key), plan.parts(key), plan.share(key)
+            first, total = (cycles * share / parts for cycles in plan.loads[key])
+            for squad in range(1 if plan.is_shared(key) else plan.squads):
+                for start in range(0, parts, share):
+                    indexes = plan.covered(key, squad, range(start, start + share))
+                    yield StreamName(key, squad, start), _stream(steps, layout, indexes, first, total)
+
+    def _choose_end(self, name: StreamName) -> None:
+        """The unit with a free output that leaves the busiest of the chain least to send, and the chain shortest."""
+        stream = self.reads[name]
+        sent, outputs, units = self._sent[stream.tensor], self._outputs[stream.tensor], stream.units
+        if name in self.ends:
+            self._book(name, -1)
+        each = stream.total / len(units)
+        down = [0, *accumulate((sent[unit] + each * at for at, unit in enumerate(units, 1)), max)]
+        up = [0, *accumulate((sent[unit] + each * at for at, unit in enumerate(reversed(units), 1)), max)]
+        hop = chain_latency(self.steps.target, 1)
+
+        def cost(end: int) -> float:
+            before, after = end - units.start, units[-1] - end
+            return max(down[before], up[after], sent[end] + stream.total) + hop * max(before, after)
+
+        if free := [unit for unit in units if outputs[unit]]:
+            self.ends[name] = min(free, key=cost)
+        else:
+            spare = (unit for unit, left in enumerate(outputs) if left)
+            self.ends[name] = min(spare, key=lambda unit: abs(2 * unit - units[0] - units[-1]))
+        self._book(name, 1)
+
+    def _book(self, name: StreamName, sign: int) -> None:
+        stream = self.reads[name]
+        self._outputs[stream.tensor][self.ends[name]] -= sign
+        for unit, share in self._shares(name).items():
+            self._sent[stream.tensor][unit] += sign * share * stream.total
+
+    def chain(self, name: StreamName) -> range:
+        """The places of the units that a read passes."""
+        units, end = self.reads[name].units, self.ends[name]
+        return range(min(units.start, end), max(units.stop, end + 1))
+
+    def _shares(self, name: StreamName) -> dict[int, float]:
+        chain, units = self.chain(name), self.reads[name].units
+        sent = passing([(unit in units) / len(units) for unit in chain], self.ends[name] - chain.start)
+        return dict(zip(chain, sent, strict=True))
+
+    @cached_property
+    def cycles(self) -> HomeCycles:
+        users, latencies = dict[StreamName, BankUser](), defaultdict[StreamName, int](int)
+        for name, stream in self.reads.items():
+            shares: dict[Hashable, float] = {(stream.tensor, unit): x for unit, x in self._shares(name).items()}
+            if isinstance(name.of, RowProduct) and self.plan.is_cut_in_depth(name.of):
+                shares[name.of, name.squad] = 1 / self.plan.multipliers[name.of].feeds
+            ahead = self.plan.slots(name.of) if isinstance(name.of, StepLink) else self._feed_slots(name)
+            users[name], chain = BankUser(shares, stream.first, stream.total, ahead[0]), self.chain(name)
+            longest = max(self.ends[name] - chain[0], chain[-1] - self.ends[name])
+            latencies[name] = chain_latency(self.steps.target, 1 + longest)
+        for name, stream in self.writes.items():
+            shares = {(stream.tensor, unit): 1 / len(stream.units) for unit in stream.units}
+            users[name] = BankUser(shares, 0, stream.total)
+        found: HomeCycles = {}
+        for name, (first, total) in zip(users, in_turns(list(users.values())), strict=True):
+            before = found.get(name.of, (0, 0))
+            found[name.of] = max(before[0], first + latencies[name]), max(before[1], total + latencies[name])
+        return found
+
+    def _feed_slots(self, name: StreamName) -> tuple[int, int]:
+        assert isinstance(name.of, RowProduct)
+        return self.plan.feed_slots(name.of)
+
+    @property
+    def abreast(self) -> int:
+        """So many squads work on the same stretch of a home, and should lie side by side."""
+        for streams in (self.writes, self.reads):
+            firsts = [
+                each.units for name, each in streams.items() if not name.start and name.of == next(iter(streams)).of
+            ]
+            if len(firsts) == self.plan.squads and self.plan.has_stretches:
+                return firsts.count(firsts[0])
+        return 1
+
+
+def _stream(steps: Steps, layout: Layout, indexes: list[range], first: float, total: float) -> HomeStream:
+    size, units = steps.tensors[layout.tensor].size, steps.homes[layout.tensor]
+    own = stretch_of(layout, size, indexes) or range(size - 1, size)
+    return HomeStream(layout.tensor, range(own[0] * units // size, own[-1] * units // size + 1), first, total)
+
+
+def _writes(plan: RowPlan) -> Iterator[tuple[StreamName, HomeStream]]:
+    steps = plan.steps
+    for layout in (each for each in steps.group.results if each.tensor in steps.homes):
+        total = prod(layout.shape) / steps.target.move_lanes(plan.precision(layout)) / plan.squads / plan.teams
+        for squad, team in product(range(plan.squads), range(plan.teams)):
+            indexes = plan.covered(layout, squad, range(team, team + 1))
+            yield StreamName(layout, squad, team), _stream(steps, layout, indexes, 0, total)
+
+
+def has_inputs(plan: RowPlan) -> bool:
+    """Whether each unit of a result's home has an input for every team that stores to it."""
+    inputs = Counter[tuple[str, int]]()
+    for _, stream in _writes(plan):
+        for unit in stream.units:
+            inputs[stream.tensor, unit] += 1
+            if inputs[stream.tensor, unit] > plan.steps.target.pmu.vector_in:
+                return False
+    return True
+
+
+home_streams = by_identity(256)(HomeStreams)
