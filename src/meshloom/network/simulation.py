@@ -18,6 +18,7 @@ from meshloom.ir.function import Function
 from meshloom.ir.gemm import Gemm
 from meshloom.ir.graph import Call, Graph
 from meshloom.ir.network import Network, NetworkInput
+from meshloom.ir.packing import packed_input
 from meshloom.ir.tensor import Tensor
 from meshloom.ir.workload import Options
 from meshloom.network.chips import run_on_chips
@@ -129,11 +130,11 @@ def _run_graph(
     """A tensor is dropped after its last reader."""
     waiting = Counter(tensor for call, _ in steps for tensor in call.sources)
     waiting.update(output.tensor for output in network.outputs.values())
-    memory: dict[str, Array] = {}
+    memory, rewrites = dict[str, Array](), design.rewrites if design else ()
 
     def held(tensor: str) -> Array:
         if tensor not in memory:
-            memory[tensor] = network.prepared[tensor](inputs)
+            memory[tensor] = packed_input(tensor, rewrites, lambda name: network.prepared[name](inputs))
         return memory[tensor]
 
     def take(tensor: str) -> Array:

@@ -27,7 +27,7 @@ def move_scales(graph: Graph) -> Rewrite | None:
     for number, node in enumerate(graph.nodes):
         if not isinstance(node, Operation):
             continue
-        if factor := _factor(node):
+        if factor := scale_of(node):
             source, result = tensors[node.sources[0]], tensors[node.result.tensor]
             hidden = source.role == "temporary" and uses[source.name] == 2 and source.size == result.size
             private = result.role == "temporary" and uses[result.name] == 2 and result.precision == source.precision
@@ -56,7 +56,7 @@ def move_scales(graph: Graph) -> Rewrite | None:
     return Rewrite("scaling", scaled, tuple(notes)) if notes else None
 
 
-def _factor(operation: Operation) -> float:
+def scale_of(operation: Operation) -> float:
     """0 unless all that it does is multiply by a constant."""
     match operation.reads, operation.body:
         case [read], [Assign(value=Apply("fmul", (Var(name), Const(factor)) | (Const(factor), Var(name))))]:

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from meshloom.cost.graph_bound import lower_bound
-from meshloom.cost.group_roofline import is_pipeline
 from meshloom.design.design import Design, composed, last_program
 from meshloom.design.preload import Preload
 from meshloom.design.shared_phase import SharedPhase
@@ -22,7 +21,7 @@ from meshloom.pipeline.graphs.forms import GroupForm, is_long_and_large, last_is
 from meshloom.pipeline.graphs.parts import MappedPart, PartMapper, PartRequest
 from meshloom.pipeline.graphs.precedent import Precedent
 from meshloom.pipeline.graphs.preloading import Preloader
-from meshloom.pipeline.graphs.residency import FEW_UNITS, joining_may_pay, resident
+from meshloom.pipeline.graphs.residency import joining_may_pay, resident
 from meshloom.pipeline.graphs.sharing import Sharing
 from meshloom.pipeline.graphs.tiers import dram_tiers
 from meshloom.target.families import AnyTarget
@@ -32,6 +31,7 @@ from meshloom.transform.fusion import fuse
 from meshloom.transform.fusion.grouping import Apart
 from meshloom.transform.in_place import in_place
 from meshloom.transform.lowering import lower, lowered
+from meshloom.transform.packing import merged_siblings, rows_first
 from meshloom.transform.recomputing import deferred_biases, second_passes
 from meshloom.transform.scaling import move_scales
 from meshloom.transform.staging import stage
@@ -42,6 +42,8 @@ NEAR_BOUND = 1.25
 """A variant within this factor of its lower bound is not compared with the others."""
 PLACED_SHARE = 0.8
 """A design seldom takes under this share of the cycles that its schedule has before placement."""
+MERGING_GAIN = 0.02
+"""Products are not worth merging to save configurations that take under this share of their lower bound."""
 
 
 class MappedGraph(NamedTuple):
@@ -136,12 +138,32 @@ class _GraphMapper:
             graph = common.graph
         if self.ordered:
             return graph, Apart()
+        graph = self._packed(graph)
         is_long = partial(is_long_and_large, graph.tensors_by_name, self.target)
         deferred = deferred_biases(graph, partial(is_long, 2))
         if not (passes := second_passes(graph, partial(is_long, 1), deferred)):
             return graph, Apart(deferred=deferred)
         self.prepared.append(passes)
         return passes.graph, Apart(set(map(int, passes.witness["second"])), deferred)
+
+    def _packed(self, graph: Graph) -> Graph:
+        assert isinstance(self.target, Rdu)
+        if merged := merged_siblings(graph, self._merging_pays):
+            self.prepared += filter(None, [merged, move_scales(merged.graph)])
+            graph = self.prepared[-1].graph
+        if turned := rows_first(graph, self.target.dram.burst_bytes):
+            self.prepared.append(turned)
+        return turned.graph if turned else graph
+
+    def _merging_pays(self, together: Graph, apart: Sequence[Graph]) -> bool:
+        """Whether one product is faster than its siblings with their configurations."""
+        mapper, each_call = self._judge(together)
+        least, saved = sum(lower_bound(group, mapper.target) for group in apart), (len(apart) - 1) * each_call
+        if saved < MERGING_GAIN * least or self.chip.declines(together):
+            return False
+        first, *others = (self._alone(variants(group, self.target)[0]) for group in (together, *apart))
+        hoped = mapper.hoped_cycles(first)
+        return hoped <= least + saved or hoped < sum(map(mapper.hoped_cycles, others)) + saved
 
     def mapped(self) -> MappedGraph:
         """A group that its mapper refuses is cut back until it fits, which changes what can stay on chip."""
@@ -184,12 +206,8 @@ class _GraphMapper:
 
     def _in_place(self, groups: Graph) -> Rewrite | None:
         """A home is given up as a whole, so tensors share one only where no call is likely to object."""
-        calls = groups.calls
-        short = self._short_calls(calls)
-        is_large = isinstance(self.target, Rdu) and self.target.pmus > FEW_UNITS
-        streamed = (is_large and isinstance(call.callee, Graph) and is_pipeline(call.callee) for call in calls)
-        willing = [not each and at not in short for at, each in enumerate(streamed)]
-        return in_place(groups, lambda span: all(willing[span.start : span.stop]))
+        short = self._short_calls(groups.calls)
+        return in_place(groups, lambda span: short.isdisjoint(span))
 
     def _short_calls(self, groups: Sequence[Call]) -> set[int]:
         """Those that would rather share a phase with a neighbour than use a home."""

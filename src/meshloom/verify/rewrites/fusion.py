@@ -21,7 +21,7 @@ def check(before: Workload, step: Rewrite, options: Options, findings: Findings)
     require(all(name in kept or each.role == "temporary" for name, each in tensors.items()), "fusion drops a tensor")
     order = [int(number) for number in step.witness["order"]]
     require(sorted(order) == list(range(len(source.nodes))), "fusion drops or repeats an operation")
-    require(_versions(source, order) == _versions(source, sorted(order)), "fusion reorders a read and a write")
+    require(versions(source, order) == versions(source, sorted(order)), "fusion reorders a read and a write")
     uses = uses_of(source)
     filled = {name for name, tensor in tensors.items() if tensor.comes_in}
     pending = [source.nodes[number] for number in reversed(order)]
@@ -42,7 +42,7 @@ def check(before: Workload, step: Rewrite, options: Options, findings: Findings)
     require(not pending, "fusion drops an operation")
 
 
-def _versions(graph: Graph, order: Iterable[int]) -> dict[int, list[int]]:
+def versions(graph: Graph, order: Iterable[int]) -> dict[int, list[int]]:
     """For each node, the writes that each of its tensors has had when it runs, and the sends to a later stage."""
     writes, sends, seen = defaultdict[str, int](int), 0, {}
     for number in order:
