@@ -28,9 +28,11 @@ def grid_start(
     graph: ResourceGraph,
     grid: Mapping[tuple[int, ...], int],
     reserved: Collection[int] = (),
+    folds: int = 1,
 ) -> Start:
     """The `start` for `grid`, which maps indexes to unit numbers: of the ways to lay its axes on the chip, the one
-    with the shortest nets after a brief anneal. Raises `Unroutable` if even those are far too long."""
+    with the shortest nets after a brief anneal. Raises `Unroutable` if even those are far too long. If pinned units lie
+    on a ribbon of several `folds`, one way has the grid's first axis follow that."""
     if len(grid) < SMALLEST:
         return {}
     check_sites(units, graph, reserved)
@@ -41,14 +43,18 @@ def grid_start(
     kind = units[next(iter(grid.values()))].kind
     chip, share = _chip(fabric, kind), sum(unit.kind == kind for unit in units) / graph.count(kind)
     links = len(graph.links) * min(graph.capacity.values())
-    flats = list(_flattenings(np.array(list(grid), np.int32)))
+    flats = list(_flattenings(indexes := np.array(list(grid), np.int32)))
     moves = TRIAL_MOVES if len(units) < MANY_UNITS else LARGE_TRIAL_MOVES
-    for part in [1.0, *(room * share for room in (1.1, 2.2) if room * share < 0.75)]:
-        trials = []
+    for part in [1.0, *(room * share for room in (1.1, 2.2) if room * share < 0.75 and folds == 1)]:
+        ways, trials = [], []
         for flat in flats:
             columns, rows = (flat.max(axis=0) + 1).tolist()
             corner, size = _left_part(*chip, part, columns / rows)
-            positions = corner + size * _folded(flat, size)
+            long = int(np.argmax(density := (columns, rows) / size))
+            ways.append(corner + size * _folded(flat, long, max(int(sqrt(density[long] / density[1 - long]) + 0.3), 1)))
+            if folds > 1 and part == 1 and np.array_equal(flat[:, 1], indexes[:, 0]):
+                ways.append(corner + size * _folded(flat, 1, folds))
+        for positions in ways:
             occupancy = settler.occupancy(positions)
             trials.append((refine(occupancy, bundles, fabric, TRIAL_HEAT, 0, 0), positions, occupancy))
         worth = WORTH_A_TRIAL * min(unrefined for unrefined, _, _ in trials)
@@ -92,12 +98,9 @@ def _flattenings(indexes: Ints) -> Iterator[Ints]:
             yield flat
 
 
-def _folded(flat: Ints, size: Floats) -> Floats:
+def _folded(flat: Ints, long: int, folds: int) -> Floats:
     """Positions in the unit square. A grid far longer than the region is folded to and fro, like a ribbon."""
     extent = flat.max(axis=0) + 1
-    long = int(np.argmax(extent / size))
-    density = extent / size
-    folds = max(int(sqrt(density[long] / density[1 - long]) + 0.3), 1)
     strip, along = np.divmod((flat[:, long] + 0.5) / extent[long] * folds, 1)
     across = (flat[:, 1 - long] + 0.5) / extent[1 - long]
     back = strip % 2 == 1

@@ -132,6 +132,17 @@ class Rdu(Target, tag="rdu", frozen=True, kw_only=True):
     def sram_bytes(self) -> int:
         return self.pmus * self.pmu.bytes
 
+    @property
+    def has_ported_memories(self) -> bool:
+        """Whether several streams can leave one memory unit."""
+        return self.pmu.vector_out > 1
+
+    @property
+    def chain_stride(self) -> int:
+        """A read passes from a unit of a home to one so many further on. Each step of that takes an input from both
+        sides, and two more inputs are left for the streams that write."""
+        return 2 if self.pmu.vector_in >= 6 else 1
+
     def pmus_for(self, size: float) -> int:
         """The memory units that hold so many bytes."""
         return max(1, ceil(size / self.pmu.bytes))

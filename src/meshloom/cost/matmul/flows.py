@@ -4,10 +4,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, reduce
 from itertools import product
+from math import prod
 
 import numpy as np
 
-from meshloom.cost.matmul.homes import abreast, contention, most_streams
+from meshloom.cost.matmul.homes import contention
 from meshloom.cost.matmul.problem import Many, MatmulProblem, Tiling, Units
 from meshloom.cost.matmul.runs import Runs
 from meshloom.design.gemm_schedule import GemmSchedule
@@ -144,11 +145,12 @@ def flows(
     a_axes = along_k, _parts(gemm.m, tiling.tile_m, s.a_share * s.block_m)
     b_axes = along_k, _parts(gemm.n, tiling.tile_n, s.b_share * s.block_n)
     c_axes = _parts(gemm.m, tiling.tile_m, rows), _parts(gemm.n, tiling.tile_n, columns)
-    stored = {name: bursts[name] for name in ("C", *problem.extras)}
-    for name in stored:
-        if most_streams(problem, name) > 1:  # stores that write the same rows take turns
-            stored[name] = stored[name] * abreast(s, units)
-    loaded = bursts["A"] if problem.lines else bursts["A"] * contention(problem, s, tiling, units)
+    stored = {name: bursts[name] * contention(problem, s, tiling, units, name) for name in ("C", *problem.extras)}
+    loaded = bursts["A"]
+    if not problem.lines and (busiest := bursts.get("busiest")):
+        loaded = busiest / prod(sum(own for _, own in axis) for axis in a_axes)
+    elif not problem.lines:
+        loaded = loaded * contention(problem, s, tiling, units, "A")
     return {
         "A": _flow(problem, s, {"A": loaded}, a_axes, 1, units.loaders["A"]),
         "B": _flow(problem, s, {"B": bursts["B"]}, b_axes, 1, units.loaders["B"]),

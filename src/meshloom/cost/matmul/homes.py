@@ -1,26 +1,35 @@
-"""How many of a product's streams can share the home of an operand that is on the chip.
+"""How a product's streams share the home of an operand that is on the chip.
 
 A home's units hold stretches of its addresses. So streams keep out of each other's way if each has its own stretch of
-the operand's rows.
+the operand's rows. Those that have the same rows are abreast, and take turns at their units.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator
 
 import numpy as np
 
 from meshloom.cost.matmul.lines import reach
 from meshloom.cost.matmul.problem import Many, MatmulProblem, Tiling, Units
+from meshloom.design.access import Access
 from meshloom.design.blocks import Move
 from meshloom.design.design import Phase
 from meshloom.design.gemm_schedule import GemmSchedule
+from meshloom.design.program import counted
+from meshloom.ir.formats import Array
+from meshloom.ir.layout import Digit
 from meshloom.ir.rounding import ceil_div
 
 STORES_ABREAST = 2
-"""The most stores that write the same rows of a home."""
+"""The most stores that write the same rows of a home whose units have one output."""
+FOREIGN_TAPS = 2 / 3
+"""The share of a window that lies a line or more from its middle."""
+SAMPLES = 61
+"""Of a stream's rows, and of its columns, to find the units that it reads."""
 
 
 def most_streams(problem: MatmulProblem, name: str) -> int:
-    """One, unless the operand is A or like C, and its rows rise through the whole home."""
+    """Those that the home serves at once. One, unless the operand is A or like C, and its rows rise through the whole
+    home. Where a unit has one output, a stream's own rows must also be longer than its halo."""
     layout = problem.windows[name]
     _, rows, columns = layout.axes
     if name == "B" or problem.tiers[name] != "sram" or problem.gemm.batch > 1 or name in problem.held:
@@ -30,7 +39,13 @@ def most_streams(problem: MatmulProblem, name: str) -> int:
     if not rises or min(digit.stride for digit in columns) < 0:
         return 1
     is_whole = 2 * (reach(rows) + reach(columns) + 1) > problem.tensors[layout.tensor].size
-    return min(problem.home_pmus(layout.tensor), 1 + reach(rows) // (1 + reach(columns))) if is_whole else 1
+    apart = 1 + reach(rows) // (1 + reach(columns))
+    apart = problem.gemm.m if apart > 2 and problem.target.has_ported_memories else apart
+    return min(_units(problem, name), apart) if is_whole else 1
+
+
+def _units(problem: MatmulProblem, name: str) -> int:
+    return problem.home_pmus(problem.windows[name].tensor)
 
 
 def share_evenly(streams: Many, units: Many) -> Many:
@@ -40,23 +55,56 @@ def share_evenly(streams: Many, units: Many) -> Many:
 
 def crowded(problem: MatmulProblem, s: GemmSchedule, units: Units, name: str) -> Many:
     """Whether an operand on the chip has more streams than its home can serve."""
-    streams = units.streams[name]
+    streams, pmu = units.streams[name], problem.target.pmu
     if (most := most_streams(problem, name)) == 1:
         return streams > 1
-    apart = bool(problem.lines) | (s.groups == 1) if name == "A" else abreast(s, units) <= STORES_ABREAST
-    fits = (streams <= most) & share_evenly(streams, problem.home_pmus(problem.windows[name].tensor))
-    return (streams > 1) & np.logical_not(fits & apart)
+    beside = abreast(problem, s, units, name)
+    if not problem.target.has_ported_memories:
+        fits = (streams <= most) & share_evenly(streams, _units(problem, name))
+        fits &= beside <= (1 if name == "A" else STORES_ABREAST)
+    elif name in problem.results:
+        fits = _inputs(problem, s, units, name) <= pmu.vector_in
+    else:
+        fits = ceil_div(streams, most) < min(pmu.vector_out, pmu.scalar_in)
+    return (streams > 1) & np.logical_not(fits)
 
 
-def abreast(s: GemmSchedule, units: Units) -> Many:
-    """How many stores write each row of a tile."""
+def _inputs(problem: MatmulProblem, s: GemmSchedule, units: Units, name: str) -> Many:
+    """Of the unit of a result's home that most stores write. A seam that falls inside a unit brings the stores of both
+    sides there, and so do funnels that straddle two bands. If the stores read the home too, its links take inputs."""
+    beside, count = abreast(problem, s, units, name), _units(problem, name)
+    collectors, tensor = ceil_div(s.cols, s.gather_cols), problem.windows[name].tensor
+    rows = s.gather_rows * s.a_streams * s.block_m * np.maximum(1, units.pieces // collectors)
+    rows = count * rows * ceil_div(problem.gemm.m, s.height)
+    aligned = (rows % problem.gemm.m == 0) | (problem.gemm.m % rows == 0)
+    aligned &= (collectors % units.pieces == 0) | (units.pieces % collectors == 0)
+    bands = ceil_div(problem.gemm.m, rows) + np.logical_not(aligned)
+    is_read = sum(each.tensor == tensor for each in problem.windows.values()) > 1
+    links = is_read * np.minimum(2 * problem.target.chain_stride, ceil_div(rows, problem.gemm.m) - 1 + 2 * ~aligned)
+    return np.ceil(beside) * bands + links + (name == "C") * units.lodges
+
+
+def abreast(problem: MatmulProblem, s: GemmSchedule, units: Units, name: str) -> Many:
+    """How many of an operand's streams have each row of a tile."""
+    if name == "A":
+        return 1 if problem.lines else s.groups
     return np.maximum(1, ceil_div(s.cols, s.gather_cols) / units.pieces)
 
 
-def chain(problem: MatmulProblem, units: Units, name: str) -> Many:
-    """The units that one stream's reads pass through."""
-    streams = units.streams[name]
-    return ceil_div(problem.home_pmus(problem.windows[name].tensor), streams) + (streams > 1)
+def chain(problem: MatmulProblem, s: GemmSchedule, units: Units, name: str) -> Many:
+    """The units that the farthest word of a stream passes through."""
+    streams, count = units.streams[name], _units(problem, name)
+    own = np.ceil(count * abreast(problem, s, units, name) / streams)
+    farthest = own - 1 + np.maximum(1, _halo(problem) * (name == "A"))
+    return np.where(streams > 1, 1 + np.ceil(np.minimum(farthest, count - 1) / problem.target.chain_stride), count)
+
+
+def _halo(problem: MatmulProblem) -> float:
+    """How far A's windows reach beyond their own rows either way, in units of its home."""
+    layout = problem.windows["A"]
+    _, rows, columns = layout.axes
+    beyond = max(0, 1 + reach(columns) - reach(rows) / max(1, problem.gemm.m - 1))
+    return beyond / 2 * _units(problem, "A") / problem.tensors[layout.tensor].size
 
 
 def band_share(problem: MatmulProblem, s: GemmSchedule, tiling: Tiling) -> Many:
@@ -64,27 +112,77 @@ def band_share(problem: MatmulProblem, s: GemmSchedule, tiling: Tiling) -> Many:
     return np.minimum(1, s.band_height * tiling.tiles_m / problem.gemm.m)
 
 
-def contention(problem: MatmulProblem, s: GemmSchedule, tiling: Tiling, units: Units) -> Many:
-    """How much longer A's busiest stream takes where its last unit also serves its neighbours. They need it for their
-    halos, and since whole tiles make each stretch longer than its share."""
-    if most_streams(problem, "A") == 1:
+def contention(problem: MatmulProblem, s: GemmSchedule, tiling: Tiling, units: Units, name: str) -> Many:
+    """How much longer an operand's busiest stream takes than it would with its units to itself."""
+    if (most := most_streams(problem, name)) == 1:
         return 1
-    (_, rows, columns), streams = problem.windows["A"].axes, units.streams["A"]
-    stretch = band_share(problem, s, tiling)
-    foreign = np.maximum(0, streams - 2) * np.maximum(0, stretch - 1 / streams)
-    foreign = foreign + reach(columns) / (1 + reach(rows)) * (streams > 1)
-    return 1 + np.minimum(1, foreign / stretch) * (2 * streams > problem.home_pmus(problem.windows["A"].tensor))
+    streams, beside = units.streams[name], abreast(problem, s, units, name)
+    crowd, own = streams / most, most * beside / streams
+    if name in problem.results:  # they meet in the units that one box spans
+        spanned = most * s.gather_rows * s.a_streams * s.block_m / problem.gemm.m
+        return np.maximum(1, beside / np.maximum(spanned, np.minimum(1, own)))
+    passed = 1 - 1 / np.clip(own, 1, beside)
+    if name == "A":
+        passed = passed + _foreign(problem, streams / beside, band_share(problem, s, tiling) * most, crowd)
+    return np.ceil(crowd) + np.maximum(crowd, np.minimum(1, beside * (crowd > 0.5))) * passed
 
 
-def busiest_unit(problem: MatmulProblem, phase: Phase, bursts: Mapping[str, float]) -> float:
-    """The most that one unit sends, of the `bursts` that are read through each of these windows of A's tensor. In a
-    home, a word passes every unit from its own to the last of its stream."""
-    tensor = problem.tensors[problem.windows["A"].tensor]
+def _foreign(problem: MatmulProblem, bands: Many, stretch: Many, crowd: Many) -> Many:
+    """How often a word of A leaves a unit at which another band's stream ends. Bands need their neighbours' units for
+    their halos, and since whole tiles make each `stretch` longer than its share."""
+    halo, stride, own = _halo(problem), problem.target.chain_stride, np.maximum(1, stretch)
+    drift = np.maximum(0, bands - 2) * np.maximum(0, stretch - _units(problem, "A") / bands) * (crowd <= 1)
+    share = 2 * halo / (own + 2 * halo) if problem.lines else FOREIGN_TAPS * np.minimum(1, halo / own)
+    distance = drift + (halo / 2 if problem.lines else halo)
+    passes = np.maximum(1, (distance + (stride - 1) / 2) / (stride * own))
+    return np.minimum(1, share + drift / own) * passes * (bands > 1) * ((crowd > 0.5) | (halo > own))
+
+
+def busiest_unit(problem: MatmulProblem, phase: Phase, windows: dict[str, float]) -> float:
+    """The most that one unit of A's home sends, of the bursts that are read through each of these `windows`; or that
+    one stream brings. A word passes every unit on its way to the last of its stream."""
+    tensor, stride = problem.tensors[problem.windows["A"].tensor], problem.target.chain_stride
     home = next((buffer.units for buffer in phase.buffers if buffer.name == tensor.name), ())
-    edges, sent = np.linspace(0, tensor.size, len(home) + 1), np.zeros(len(home))
-    moves = (op for op in phase.ops if isinstance(op, Move))
-    for read in (move.reads[0] for move in moves if move.reads[0].units and move.reads[0].box.memory in bursts):
-        (low, high), last = phase.windows[read.box.memory].reach, home.index(read.pin.unit)
-        held = np.diff(np.clip(edges, low, high + 1)) * bursts[read.box.memory] / (high + 1 - low)
-        sent += np.concatenate([held[:last].cumsum(), [held.sum()], held[:last:-1].cumsum()[::-1]])
-    return max(*bursts.values(), float(sent.max(initial=0)))
+    places, sent = {unit: number for number, unit in enumerate(home)}, np.zeros(len(home))
+    for name, bursts in windows.items():
+        reads = list(_reads(phase, name, tensor.size))
+        total = sum(words for _, words, _ in reads)
+        for read, words, at in reads:
+            held = np.bincount(at * len(home) // tensor.size, minlength=len(home)).astype(float)
+            held *= bursts * words / total / at.size
+            last, touched = places[read.pin.unit], np.flatnonzero(held)
+            for unit in range(touched[0], last):
+                held[min(unit + stride, last)] += held[unit]
+            for unit in range(touched[-1], last, -1):
+                held[max(unit - stride, last)] += held[unit]
+            sent += held
+    return float(sent.max(initial=0)) or max(windows.values())
+
+
+def _reads(phase: Phase, window: str, size: int) -> Iterator[tuple[Access, int, Array]]:
+    """Each read of a window from a shared home of that `size`, its weight, and a sample of its addresses."""
+    layout = phase.windows[window]
+    for op, counts in (each for stage in phase.stages for each in counted(stage.program, {})):
+        if isinstance(op, Move) and (read := op.reads[0]).box.memory == window and read.units:
+            at, words = np.array(layout.offset), 1
+            for axis, length, origin, extent in zip(
+                layout.axes, layout.shape, read.box.origin, read.box.extent, strict=True
+            ):
+                starts = np.array([origin.const])
+                for counter, step in origin.terms:
+                    starts = np.add.outer(starts, step * _sample(counts[counter])).ravel()
+                inside = (np.clip(starts + extent, 0, length) - np.clip(starts, 0, length)).sum()
+                indexes = np.add.outer(starts, _sample(extent)).ravel()
+                indexes = indexes[(indexes >= 0) & (indexes < length)]
+                at, words = np.add.outer(at, _steps(axis, indexes[_sample(indexes.size)])), words * int(inside)
+            if (at := at[(at >= 0) & (at < size)]).size:
+                yield read, words, at
+
+
+def _sample(count: int) -> Array:
+    return np.arange(min(count, SAMPLES)) * count // max(1, min(count, SAMPLES))
+
+
+def _steps(axis: tuple[Digit, ...], indexes: Array) -> Array:
+    digits = np.unravel_index(indexes, [digit.size for digit in axis])
+    return np.asarray(sum(value * digit.stride for value, digit in zip(digits, axis, strict=True)))

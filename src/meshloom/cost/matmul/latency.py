@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from meshloom.cost.links import chain_latency, move_latency, net_latency
-from meshloom.cost.matmul.homes import busiest_unit, chain
+from meshloom.cost.matmul.homes import busiest_unit, chain, most_streams
 from meshloom.cost.matmul.problem import Many, MatmulProblem, Tiling, Units
 from meshloom.cost.traffic import preloaded_bursts, window_bursts
 from meshloom.design.access import Pin
@@ -39,20 +39,20 @@ class Latencies:
     bursts: dict[str, Many] = field(default_factory=dict)
 
 
-def _access(problem: MatmulProblem, units: Units, name: str) -> Many:
+def _access(problem: MatmulProblem, s: GemmSchedule, units: Units, name: str) -> Many:
     """The latency of writing a result, or of reading another operand, where it lives."""
     target = problem.target
     if dram := target.drams.get(problem.tiers[name]):
         return dram.write_latency if name in problem.results else dram.read_latency
-    return 1 if name in problem.results else chain_latency(target, chain(problem, units, name))
+    return 1 if name in problem.results else chain_latency(target, chain(problem, s, units, name))
 
 
-def _read(problem: MatmulProblem, units: Units) -> Many:
-    return np.maximum(_access(problem, units, "A"), _access(problem, units, "B"))
+def _read(problem: MatmulProblem, s: GemmSchedule, units: Units) -> Many:
+    return np.maximum(_access(problem, s, units, "A"), _access(problem, s, units, "B"))
 
 
-def _leads(problem: MatmulProblem, units: Units) -> dict[str, Many]:
-    reads = {name: _access(problem, units, name) for name in "AB"} | (
+def _leads(problem: MatmulProblem, s: GemmSchedule, units: Units) -> dict[str, Many]:
+    reads = {name: _access(problem, s, units, name) for name in "AB"} | (
         {"A": problem.target.pmu.stages} if problem.lines else {}
     )
     return {name: np.maximum(reads["A"], reads["B"]) - read for name, read in reads.items()}
@@ -66,7 +66,7 @@ def unplaced(problem: MatmulProblem, s: GemmSchedule) -> Latencies:
     across = target.mesh.cols * (2 * units.ags > target.ag.count)
     hops = np.maximum(1 + np.sqrt(2 * units.multipliers), 0.6 * across)
     token = hops + target.timing.handover_cycles
-    read, write = _read(problem, units), _access(problem, units, "C")
+    read, write = _read(problem, s, units), _access(problem, s, units, "C")
     product = target.pmu.stages + hops + 0.3 * across + s.groups * (target.pcu.stages + 2) + 1
     funnel = s.funnels * (target.pmu.stages + 7 + target.timing.handover_cycles)
     fetches = 1 - s.holds * (problem.held.keys() == set(problem.extras))
@@ -75,7 +75,7 @@ def unplaced(problem: MatmulProblem, s: GemmSchedule) -> Latencies:
     load = read + hops + 1 + token
     lines = load + target.pmu.stages + hops
     return Latencies(
-        load, product + token / 2, funnel, store, hops, product + 1, _leads(problem, units), lines, doubt=0.15
+        load, product + token / 2, funnel, store, hops, product + 1, _leads(problem, s, units), lines, doubt=0.15
     )
 
 
@@ -104,7 +104,7 @@ def routed(problem: MatmulProblem, phase: Phase, s: GemmSchedule, wiring: Wiring
 
     stores = (leaves(stage.program) for stage in phase.stages if stage.level == 2 + s.funnels)
     moves = (next(op for op in ops if isinstance(op, Move)) for ops in stores)
-    access = {name: int(_access(problem, units, name)) for name in problem.windows}
+    access = {name: int(_access(problem, s, units, name)) for name in problem.windows}
     store = max(move_latency(move, wiring, target, access) for move in moves)
     funnel = sum(
         target.pmu.stages
@@ -119,7 +119,7 @@ def routed(problem: MatmulProblem, phase: Phase, s: GemmSchedule, wiring: Wiring
         )
         for level in range(2, 2 + s.funnels)
     )
-    load, leads = int(_read(problem, units)) + 2 * longest([0]), _leads(problem, units)
+    load, leads = int(_read(problem, s, units)) + 2 * longest([0]), _leads(problem, s, units)
     if problem.tiers["A"] != problem.tiers["B"] and not problem.lines:
         ways = {name: access[name] + 2 * longest([0], name) for name in "AB"}
         load = max(ways.values())
@@ -132,7 +132,7 @@ def routed(problem: MatmulProblem, phase: Phase, s: GemmSchedule, wiring: Wiring
         credit=longest([0]),
         spill=product + 1,
         leads=leads,
-        lines=_access(problem, units, "A") + _through_lines(problem, phase, wiring),
+        lines=_access(problem, s, units, "A") + _through_lines(problem, phase, wiring),
         bursts=_bursts(problem, phase, s),
     )
 
@@ -152,7 +152,7 @@ def _through_lines(problem: MatmulProblem, phase: Phase, wiring: Wiring) -> int:
 
 def _bursts(problem: MatmulProblem, phase: Phase, s: GemmSchedule) -> dict[str, float]:
     """Of one pass over each operand that is read from its tier, and as "lines" of one pass to fill A's line buffers.
-    So many of those as "busiest" leave one unit. "preloaded" is the share of a pass over B that earlier calls load."""
+    So many of A's as "busiest" leave one unit. "preloaded" is the share of a pass over B that earlier calls load."""
     operands = {name: name.partition(LINES)[0] for name in phase.windows}
     issued = window_bursts(phase, {name: problem.source_words(operands[name]) for name in phase.windows})
     copies = Tiling(problem.gemm, s).copies
@@ -164,4 +164,6 @@ def _bursts(problem: MatmulProblem, phase: Phase, s: GemmSchedule) -> dict[str, 
         bands = {name: count / passes for name, count in issued.items() if operands[name] == "A"}
         bursts |= {"lines": sum(bands.values()), "busiest": busiest_unit(problem, phase, bands)}
         del bursts["A"]
+    elif most_streams(problem, "A") > 1:
+        bursts["busiest"] = busiest_unit(problem, phase, {"A": bursts["A"]})
     return bursts

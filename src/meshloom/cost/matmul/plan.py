@@ -112,7 +112,7 @@ class ProductPlan:
         problem, tiling, bands = self.problem, self.tiling, self.units.streams["A"]
         assert problem.lines
         bursts = self.latency.bursts.get("lines") or fill_bursts(problem, bands, tiling.tiles_m)
-        share = band_share(problem, self.s, tiling) * contention(problem, self.s, tiling, self.units)
+        share = band_share(problem, self.s, tiling) * contention(problem, self.s, tiling, self.units, "A")
         share = counted / bursts if (counted := self.latency.bursts.get("busiest")) else share
         self._loaders, self._fill = self.flows["A"], fill_flow(problem, bands, share, bursts)
         self._fills = np.where(self.s.outer_b, 1, 1 / tiling.copies["A"])

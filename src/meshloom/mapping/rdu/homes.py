@@ -35,6 +35,7 @@ class Homes:
         self._waiting: dict[tuple[str, bool], list[tuple[list[int], list[int], list[int]]]] = {}
         """For each stream that is yet to come, the units before its own, its own, and those after them."""
         self._links: dict[tuple[int, int], str] = {}
+        self._crowded: set[tuple[str, bool]] = set()
 
     def buffer(self, tensor: Tensor) -> Buffer:
         """That of a tensor whose tier is sram, on the sites that the options give it."""
@@ -46,26 +47,23 @@ class Homes:
         return phase.buffers[name]
 
     def spread(self, tensor: Tensor, writing: bool, stretches: Sequence[range]) -> None:
-        """Shares a home among the streams that come next, which touch these rising stretches of its addresses.
-
-        A unit on the seam of two belongs to the later, which has left it by the time that the earlier gets there.
-        """
-        units, count = list(self.buffer(tensor).units), len(stretches)
-        if count > len(units) or (tensor.name, writing) in self._waiting:
-            raise self._exhausted(tensor, writing, max(count, 2))
+        """Shares a home among the streams that come next, which touch these stretches of its addresses. While there
+        are enough units, each stream ends at one of its own. Beyond that they share the units' ports."""
+        units, count, pmu = list(self.buffer(tensor).units), len(stretches), self.target.pmu
+        most = len(units) * (pmu.vector_in if writing else pmu.vector_out)
+        if count > most or (tensor.name, writing) in self._waiting:
+            raise self._exhausted(tensor, writing, max(count, 2), most)
         touched = [
-            (each.start * len(units) // tensor.size, each[-1] * len(units) // tensor.size + 1)
-            if each
-            else (len(units), 0)
+            range(each.start * len(units) // tensor.size, each[-1] * len(units) // tensor.size + 1) if each else range(0)
             for each in stretches
         ]
-        firsts: list[int] = []
-        for number, (low, _) in enumerate(touched):
-            firsts.append(min(max(low, firsts[-1] + 1 if firsts else 0), len(units) - count + number))
+        owned = (_owned if count <= len(units) else _least_taken)(touched, len(units))
         self._waiting[tensor.name, writing] = [
-            (units[low : min(first, high)], units[first : max(first + 1, min(following, high))], units[following:high])
-            for (low, high), (first, following) in zip(touched, pairwise([*firsts, len(units)]), strict=True)
+            (units[each.start : min(own.start, each.stop)], units[own.start : own.stop], units[own.stop : each.stop])
+            for each, own in zip(touched, owned, strict=True)
         ]
+        if count > len(units):
+            self._crowded.add((tensor.name, writing))
 
     def through(self, tensor: Tensor, places: range, end: int | None = None) -> MemoryEnd:
         """For a stream that takes turns with any others at those units of a home. A read leaves from the one at `end`,
@@ -83,17 +81,18 @@ class Homes:
             return MemoryEnd((self.phase.unit(name, "ag"),))
         home = self.buffer(tensor).units
         if not (waiting := self._waiting.setdefault((tensor.name, writing), [([], list(home), [])])):
-            raise self._exhausted(tensor, writing, 2)
+            raise self._exhausted(tensor, writing, 2, 1)
         before, own, after = waiting.pop(0)
+        shared = tuple(own) != home or (tensor.name, writing) in self._crowded
         if writing:
-            return MemoryEnd((*before, *reversed(after), *own), tuple(own) != home)
-        return self._chained(tensor, before, own, after, tuple(own) != home)
+            return MemoryEnd((*before, *reversed(after), *own), shared)
+        return self._chained(tensor, before, own, after, shared, self.target.chain_stride if shared else 1)
 
     def _chained(
-        self, tensor: Tensor, before: Sequence[int], own: Sequence[int], after: Sequence[int], shared: bool
+        self, tensor: Tensor, before: Sequence[int], own: Sequence[int], after: Sequence[int], shared: bool, stride: int = 1
     ) -> MemoryEnd:
-        links = [*pairwise([*before, *own]), *pairwise([*reversed(after), own[-1]])]
-        self._links |= dict.fromkeys(links, tensor.name)
+        for way in ([*before, *own], [*reversed(after), own[-1]]):
+            self._links |= {(way[at], way[min(at + stride, len(way) - 1)]): tensor.name for at in range(len(way) - 1)}
         return MemoryEnd((*before, *reversed(after), *own), shared)
 
     def link(self) -> None:
@@ -101,9 +100,36 @@ class Homes:
         for number, ((unit, following), name) in enumerate(self._links.items()):
             self.phase.branch(f"{name}.chain{number}", unit, following)
 
-    def _exhausted(self, tensor: Tensor, writing: bool, streams: int) -> Exception:
+    def _exhausted(self, tensor: Tensor, writing: bool, streams: int, most: int) -> Exception:
         what = f"streams that {'store' if writing else 'load'} {tensor.name} in SRAM"
-        return exhausted(self.phase.name, what, streams, min(streams - 1, len(self.buffer(tensor).units)))
+        return exhausted(self.phase.name, what, streams, min(streams - 1, most))
+
+
+def _owned(touched: Sequence[range], units: int) -> list[range]:
+    """For each of no more streams than there are units, some that are its alone. A unit on the seam of two belongs to
+    the later, which has left it by the time that the earlier gets there. A wider overlap is cut in the middle."""
+    order = sorted(range(len(touched)), key=lambda at: touched[at].start + touched[at].stop if touched[at] else 2 * units)
+    firsts: list[int] = []
+    for number, (earlier, each) in enumerate(pairwise([range(0), *(touched[at] for at in order)])):
+        low = max(each.start, (each.start + earlier.stop - 1) // 2) if each else units
+        firsts.append(min(max(low, firsts[-1] + 1 if firsts else 0), units - len(touched) + number))
+    owned = {
+        at: range(first, max(first + 1, min(following, touched[at].stop)))
+        for at, (first, following) in zip(order, pairwise([*firsts, units]), strict=True)
+    }
+    return [owned[at] for at in range(len(touched))]
+
+
+def _least_taken(touched: Sequence[range], units: int) -> list[range]:
+    """For each stream, a unit near the middle of those that it touches, at which few others end."""
+    ends, found = [0] * units, []
+    for each in touched:
+        middle = (each.start + each.stop - 1) / 2
+        near = [unit for unit in each if abs(unit - middle) <= max(1, len(each) / 4)] or range(units)
+        _, _, unit = min((ends[unit], abs(unit - middle), unit) for unit in near)
+        ends[unit] += 1
+        found.append(range(unit, unit + 1))
+    return found
 
 
 def stretch_of(layout: Layout, size: int, indexes: Sequence[range]) -> range:

@@ -6,7 +6,7 @@ and the calls in between are kept off them. A roofline chooses what to try, and 
 
 from collections import defaultdict
 from collections.abc import Container, Iterator, Mapping, Sequence
-from itertools import chain, count
+from itertools import count
 from math import ceil, inf
 from typing import NamedTuple
 
@@ -19,7 +19,7 @@ from meshloom.errors import exhausted
 from meshloom.ir.collective import Collective
 from meshloom.ir.graph import Call, Graph
 from meshloom.ir.tensor import Tensor
-from meshloom.mapping.rdu.home_sites import Strips, memory_strips, strip_sites
+from meshloom.mapping.rdu.home_sites import HomeSites, central_memories
 from meshloom.pipeline.graphs.parts import PartMapper, PartRequest
 from meshloom.pipeline.graphs.tiers import lifetimes
 from meshloom.target.rdu import Rdu
@@ -73,8 +73,8 @@ def resident(
     """The requests with sites for each tensor that they want on chip, and for each other that pays and that no call
     of `homeless` uses. `graph` has their calls, and `groups` the fused groups that those run."""
     reserved = {site for each in plain for site in each.options.reserved}
-    strips = memory_strips(target, _most_streams(target))
-    free, asked, candidates = [site for site in chain(*strips) if site not in reserved], list[Home](), []
+    siting = HomeSites(target, _most_streams(target))
+    free, asked, candidates = set(central_memories(target)) - reserved, list[Home](), []
     roles = {tensor.name: tensor.role for tensor in graph.tensors}
     for home in _possible_homes(graph, plain, target):
         number, operand = next(iter(home.operands.items()))
@@ -82,20 +82,17 @@ def resident(
         if tier == "sram" and len(plain) > 1:
             if not sites and home.units > len(free):
                 raise exhausted(f"{home.tensor} in SRAM", "PMUs", home.units, len(free))
-            asked.append(home._replace(sites=sites or strip_sites(strips, set(free), home.units)))
-            free = [site for site in free if site not in asked[-1].sites]
+            asked.append(home._replace(sites=sites or siting.among(free, home.units)))
+            free -= set(asked[-1].sites)
         elif not tier and roles[home.tensor] == "temporary" and len(home.operands) > 1:
             unwilling = (at in homeless or isinstance(plain[at].call.callee, Collective) for at in home.operands)
             candidates += [home] * (not any(unwilling))
-    plain, free = _keeping(plain, asked), free[: max(0, len(free) - int((1 - SRAM_SHARE) * target.pmus))]
+    plain, room = _keeping(plain, asked), max(0, len(free) - int((1 - SRAM_SHARE) * target.pmus))
     callees = {id(call.callee): call.callee for call in groups if isinstance(call.callee, Graph)}
     known = {key: GroupRoofline(group, target) for key, group in callees.items()} if candidates else {}
     rooflines = [known.get(id(call.callee)) for call in groups]
-    homes = list(
-        _sited(
-            _promising(candidates, graph.tensors_by_name, groups, rooflines, len(free), target), groups, free, strips
-        )
-    )
+    promising = _promising(candidates, graph.tensors_by_name, groups, rooflines, room, target)
+    homes = list(_sited(promising, groups, free, siting))
     pipelines = {number for number, each in enumerate(rooflines) if each and each.is_pipeline}
     return _paying(homes, plain, [each.least if each else 0 for each in rooflines], pipelines, mapper)
 
@@ -240,14 +237,14 @@ def _promising(
     return found
 
 
-def _sited(homes: Sequence[Home], groups: Sequence[Call], free: Sequence[int], strips: Strips) -> Iterator[Home]:
+def _sited(homes: Sequence[Home], groups: Sequence[Call], free: set[int], siting: HomeSites) -> Iterator[Home]:
     """In the order that they start, each takes the sites that an equal call's result had, so that equal layers share
     a design; or else the first that are free."""
     busy_until, earlier = dict.fromkeys(free, -1), defaultdict[object, list[tuple[int, ...]]](list)
     for home in sorted(homes, key=lambda home: home.span.start):
         start = home.span.start
         choices = earlier[id(groups[start].callee), home.operands[start], home.units]
-        choices.append(strip_sites(strips, {site for site, last in busy_until.items() if last < start}, home.units))
+        choices.append(siting.among({site for site, last in busy_until.items() if last < start}, home.units))
         sites = next(each for each in choices if all(busy_until[site] < start for site in each))
         busy_until |= dict.fromkeys(sites, home.span[-1])
         yield home._replace(sites=sites)

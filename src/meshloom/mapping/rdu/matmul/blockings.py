@@ -58,15 +58,7 @@ def with_drains(problem: MatmulProblem, dataflow: Dataflow, grids: CandidateTabl
         # A collector holds two slots of each of its multipliers' tiles.
         size = prod(problem.gemm.clipped(tile)) * problem.drained.bytes
         ports = max(1, min(ports, int(problem.pmu_bytes // (2 * size))))
-    gather_rows, gather_cols = np.ones_like(grids.rows), np.minimum(grids.cols, ports)
-    for rows in range(2, ports + 1):
-        other_rows, other_cols = np.minimum(grids.rows, rows), np.minimum(grids.cols, ports // rows)
-        count = ceil_div(grids.rows, gather_rows) * ceil_div(grids.cols, gather_cols)
-        fewer = ceil_div(grids.rows, other_rows) * ceil_div(grids.cols, other_cols) < count
-        gather_rows, gather_cols = np.where(fewer, other_rows, gather_rows), np.where(fewer, other_cols, gather_cols)
     grids = grids.having(
-        gather_rows=gather_rows,
-        gather_cols=gather_cols,
         move_lanes=problem.options.lanes or target.pcu.lanes * 4,
         a_share=grids.rows * grids.a_streams,
         b_share=grids.cols * grids.b_streams,
@@ -77,6 +69,36 @@ def with_drains(problem: MatmulProblem, dataflow: Dataflow, grids: CandidateTabl
         b_preloaded=0,
         lines=bool(problem.lines),
     )
+    if not _has_ported_home(problem):
+        return _gathered(problem, dataflow, _with_fewest_collectors(grids, ports))
+    best, most = grids, np.full(len(grids), -1)
+    for area in dict.fromkeys(ceil_div(ports * thirds, 3) for thirds in (3, 2)):
+        columns = even_cut(grids.cols, area)
+        table = grids.having(gather_rows=np.minimum(grids.rows, area // columns), gather_cols=columns)
+        s = schedules(dataflow, table := _gathered(problem, dataflow, table))
+        stores = Units(problem, s).stores * all_met(unit_needs(problem, s, _stored_on_chip(problem)))
+        best, most = table.where(stores > most, best), np.maximum(stores, most)
+    return best
+
+
+def _has_ported_home(problem: MatmulProblem) -> bool:
+    """Whether several streams can end at each unit of a wide home. Collectors then lie along the grid's rows, so that
+    each row can have streams of its own, and small ones may give more stores."""
+    return problem.target.has_ported_memories and _has_wide_home(problem)
+
+
+def _with_fewest_collectors(grids: CandidateTable, ports: int) -> CandidateTable:
+    gather_rows, gather_cols = np.ones_like(grids.rows), np.minimum(grids.cols, ports)
+    for rows in range(2, ports + 1):
+        other_rows, other_cols = np.minimum(grids.rows, rows), np.minimum(grids.cols, ports // rows)
+        count = ceil_div(grids.rows, gather_rows) * ceil_div(grids.cols, gather_cols)
+        fewer = ceil_div(grids.rows, other_rows) * ceil_div(grids.cols, other_cols) < count
+        gather_rows, gather_cols = np.where(fewer, other_rows, gather_rows), np.where(fewer, other_cols, gather_cols)
+    return grids.having(gather_rows=gather_rows, gather_cols=gather_cols)
+
+
+def _gathered(problem: MatmulProblem, dataflow: Dataflow, grids: CandidateTable) -> CandidateTable:
+    """Adds the way from the collectors to the stores."""
     fetching = _funnelled(problem, dataflow, grids)
     if problem.held:
         holding = _funnelled(problem, dataflow, grids.having(holds=1))

@@ -111,8 +111,9 @@ class GemmBuilder:
         sites = sorted(room.sites[: streams * s.groups]) if room else [-1] * streams * s.groups
         layout = self.problem.windows[operand]
         tensor = self.problem.tensors[layout.tensor]
-        if tensor.tier == "sram" and is_a and not self.problem.lines and share < streams:
-            boxes = (loops.covered("A", first * s.block_m, share * s.block_m) for first in range(0, streams, share))
+        if tensor.tier == "sram" and is_a and not self.problem.lines and share < streams * s.groups:
+            loaders = product(range(s.groups), range(0, streams, share))
+            boxes = (loops.covered("A", first * s.block_m, share * s.block_m) for _, first in loaders)
             self.homes.spread(tensor, False, [stretch_of(layout, tensor.size, box) for box in boxes])
         for group, first in product(range(s.groups), range(0, streams, share)):
             buffers = []

@@ -11,13 +11,15 @@ from meshloom.cost.matmul.problem import Many, MatmulProblem
 from meshloom.cost.regions import multiplier_stages
 from meshloom.design.gemm_schedule import GemmSchedule
 from meshloom.ir.formats import Array
-from meshloom.ir.rounding import divisors
+from meshloom.ir.rounding import ceil_div, divisors, even_cut
 from meshloom.ir.workload import Dataflow
 from meshloom.mapping.rdu.matmul.table import CandidateTable
 
 _MULTIPLIER = "lanes_m lanes_n lanes_k a_streams b_streams chains"
 WIRING = ("rows", "cols", "groups", "a_streams", "b_streams")
 """The columns that decide a grid's units and nets."""
+SIDE_STEP = 2 ** (1 / 6)
+"""From one long side that is tried to the next."""
 
 
 def _lane_shapes(problem: MatmulProblem, dataflow: Dataflow) -> list[tuple[int, int, int]]:
@@ -31,6 +33,7 @@ def _lane_shapes(problem: MatmulProblem, dataflow: Dataflow) -> list[tuple[int, 
 
 
 def _shapes(problem: MatmulProblem, dataflow: Dataflow, lanes: int) -> list[tuple[int, int, int]]:
+    """A systolic unit multiplies in half of its stages, in all, or in all but one that adds another group's sums."""
     target = problem.target
     if dataflow is Dataflow.Reduction:
         return [(1, 1, lanes)]
@@ -38,7 +41,7 @@ def _shapes(problem: MatmulProblem, dataflow: Dataflow, lanes: int) -> list[tupl
         return [(1, min(lanes, target.lanes(problem.accumulator)), min(lanes, target.pcu.stages))]
     shapes = [(m, n, lanes // m // n) for m in divisors(lanes) for n in divisors(lanes // m) if m * n > 1 or lanes == 1]
     if target.pcu.systolic:
-        for stages in sorted({target.pcu.stages, max(1, target.pcu.stages // 2)}):
+        for stages in sorted({target.pcu.stages, max(1, target.pcu.stages - 1), max(1, target.pcu.stages // 2)}):
             shapes += [(m, lanes * stages // m, 1) for m in divisors(lanes * stages) if stages <= m <= lanes]
     return shapes
 
@@ -75,7 +78,7 @@ def _arrangements(problem: MatmulProblem, pcus: int) -> Array:
 
 @cache
 def _all_arrangements(pcus: int, splits_k: bool) -> Array:
-    sides, found = sorted({*range(1, 17), *(round(2 ** (step / 6)) for step in range(24, 80))}), []
+    sides, found = sorted({*range(1, 17), *(round(SIDE_STEP**step) for step in range(24, 80))}), []
     for groups in (1, 2, 3, 4, 6, 8, 12, 16, 24, 32) if splits_k else (1,):
         room = pcus // groups
         fitting = [side for side in sides if side <= room]
@@ -86,7 +89,8 @@ def _all_arrangements(pcus: int, splits_k: bool) -> Array:
 
 
 def all_grids(problem: MatmulProblem, dataflow: Dataflow) -> CandidateTable | None:
-    """Every multiplier in every arrangement, without rows, columns or groups that would have nothing to do."""
+    """Every multiplier in every arrangement, without groups that would have nothing to do, and with the fewest rows
+    and columns that take as few tiles."""
     gemm, options = problem.gemm, problem.options
     kinds, arrangements = list(multipliers(problem, dataflow)), _arrangements(problem, problem.target.pcus)
     if not kinds or not arrangements.size:
@@ -96,10 +100,18 @@ def all_grids(problem: MatmulProblem, dataflow: Dataflow) -> CandidateTable | No
     useful = (groups == 1) | ((chains > 0) & (dataflow is not Dataflow.WeightStationary))
     if not options.par:
         tile_m, tile_n = (options.tile[0], options.tile[-1]) if options.tile else (a * m, b * n)
-        useful &= ((rows - 1) * tile_m < gemm.m) & ((cols - 1) * tile_n < gemm.n)
+        passes = ceil_div(gemm.m, tile_m + 0 * a), ceil_div(gemm.n, tile_n + 0 * b)
+        useful &= (rows < SIDE_STEP * passes[0] + 1) & (cols < SIDE_STEP * passes[1] + 1)
         useful &= (groups - 1) * (options.tile_k or 4 * problem.lanes) < gemm.k
     kind, arrangement = np.nonzero(useful)
-    columns = [*np.array(kinds).T.take(kind, axis=1), *arrangements.take(arrangement, axis=1)]
+    shapes = arrangements.take(arrangement, axis=1)
+    if not options.par and kind.size:
+        for side, count in zip(shapes, passes, strict=False):
+            side[:] = even_cut(count.take(kind), side)
+        keys = np.ravel_multi_index((kind, *shapes[::-1]), (len(kinds), *shapes.max(axis=1)[::-1] + 1))
+        firsts = np.unique(keys, return_index=True)[1]
+        kind, shapes = kind[firsts], shapes[:, firsts]
+    columns = [*np.array(kinds).T.take(kind, axis=1), *shapes]
     return (
         CandidateTable(**dict(zip([*_MULTIPLIER.split(), "rows", "cols", "groups"], columns, strict=True)))
         if kind.size

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from meshloom.design.design import Phase
+from meshloom.mapping.rdu.home_sites import ribbon_folds
 from meshloom.mapping.rdu.layout import lay_out
 from meshloom.mapping.rdu.matmul.build import GemmBuilder
 from meshloom.mapping.rdu.matmul.search import TIE, Ranked, Search, best_of, first_choice, searches_of
@@ -85,7 +86,8 @@ def _laid_out(task: MatmulTask, ranked: Ranked, patient: bool) -> Phase | Unrout
     builder = GemmBuilder(task, ranked.schedule)
     try:
         phase = builder.build()
-        start = grid_start(phase.units, phase.nets, target.graph, builder.grid, options.reserved)
+        folds = ribbon_folds(target, max(map(len, options.sites.values()), default=0))
+        start = grid_start(phase.units, phase.nets, target.graph, builder.grid, options.reserved, folds)
         return lay_out(phase, target, options, start, patient)
     except Unroutable as failure:
         return failure

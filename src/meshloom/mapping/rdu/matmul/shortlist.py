@@ -106,7 +106,7 @@ def grid_cycles(problem: MatmulProblem, grid: CandidateTable) -> Many:
     b_pass = _pass_cycles(problem, "B", depth, b_streams * block_n * np.where(b_room >= 8, 4, 1))
     if problem.options.feed_room:
         b_pass = np.minimum(b_pass, _pass_after_preloads(problem, grid.groups * b_streams))
-    a_pass = _spread(problem, "A", a_pass, np.where(grid.groups == 1, grid.rows, 1))
+    a_pass = _spread(problem, "A", a_pass, grid.rows * grid.groups)
     stores = _spread(problem, "C", _pass_cycles(problem, "C", gemm.m, gemm.n), grid.rows)
     moving = _loading(problem, (a_pass, b_pass), tiles, (a_room, b_room)) + stores
     feeding = gemm.batch * depth / (options.lanes or problem.lanes) * np.maximum(gemm.m / a_streams, gemm.n / b_streams)
@@ -125,7 +125,7 @@ def _block_cycles(problem: MatmulProblem, s: GemmSchedule) -> Many:
     if problem.options.feed_room:
         preloaded = _pass_after_preloads(problem, s.groups * s.cols * s.b_streams)
         b_pass = np.where(is_whole_bursts(problem, depth, s.block_n), preloaded, b_pass)
-    a_pass = _spread(problem, "A", a_pass, np.where(s.groups == 1, ceil_div(s.rows, s.gather_rows), 1))
+    a_pass = _spread(problem, "A", a_pass, ceil_div(s.rows, s.gather_rows) * s.groups)
     loads = _loading(problem, (a_pass, b_pass), tiles, _rooms(problem, depth, s.block_m, s.block_n))
     stores = _spread(problem, "C", _pass_cycles(problem, "C", *piece(s)), Units(problem, s).stores)
     for name in problem.held if most_streams(problem, "C") > 1 else ():  # with no copy, each store fetches its own

@@ -29,6 +29,12 @@ class CandidateTable:
             **{name: np.concatenate([column, other.columns[name]]) for name, column in self.columns.items()}
         )
 
+    def where(self, chosen: Array, other: "CandidateTable") -> "CandidateTable":
+        """Its own `chosen` rows, and the other's for the rest."""
+        return CandidateTable(
+            **{name: np.where(chosen, column, other.columns.get(name, column)) for name, column in self.columns.items()}
+        )
+
     def having(self, **columns: Many) -> "CandidateTable":
         """With these columns too. A number stands for a column of it."""
         size = len(self)
