@@ -5,11 +5,13 @@ from collections.abc import Collection, Mapping
 from math import ceil, log2, prod
 
 from meshloom.cost.graph_bound import distinct_elements, lower_bound
-from meshloom.ir.graph import Graph
+from meshloom.ir.graph import Graph, Operation
 from meshloom.target.rdu import Rdu
 
 BRIEF = 4
 """A stream that takes under so many DRAM latencies gains little from being cut up."""
+PORTED_GAIN = 8
+"""Streams that may share a unit's ports cost a schedule no freedom, so they are worth cutting so many times finer."""
 SLACK = 2
 """Streams idle while a design fills and drains, so they should be so many times faster than the rest of it."""
 
@@ -20,6 +22,12 @@ def is_pipeline(group: Graph) -> bool:
         return bool(group.macs)
     first, tensors = group.nodes[0], group.tensors_by_name
     return not first.macs and all(tensors[name].precision.is_float for name in first.sources)
+
+
+def _rows(product: Operation) -> int:
+    first, second = (read.layout.axes for read in product.reads[:2])
+    axes = zip(product.iterators, first, second, strict=True)
+    return prod(own.size for kind, (own,), (other,) in axes if kind != "reduce" and own.stride and not other.stride)
 
 
 class GroupRoofline:
@@ -42,17 +50,21 @@ class GroupRoofline:
         self._latency, self.is_pipeline = target.dram.read_latency, is_pipeline(group)
         self.least_units = Counter(layout.tensor for layout, _ in streams if self.is_pipeline)
         """Each of a pipeline's streams needs a unit's output."""
+        self._is_ported = target.has_ported_memories
+        self.rows = next((_rows(each) for each in operations if each.is_contraction and len(each.reads) > 1), 0)
+        """Those of its first product, which its streams share out; or 0."""
 
     def streams(self, activations: Collection[str]) -> int:
         """How many streams these tensors would need in their homes, for none of them to hold the group up."""
         others = sum(cycles for name, cycles in self.dram_cycles.items() if name not in activations)
         busiest = max(map(self._ports.__getitem__, activations), default=0)
+        busiest *= PORTED_GAIN if self._is_ported else 1
         return ceil(busiest / max(self._compute / SLACK, others / SLACK, BRIEF * self._latency))
 
     def cycles(self, on_chip: Mapping[str, int] = {}) -> float:
         """`on_chip` has the streams of each home. Each stream from or to DRAM may have to be waited for, and a
-        schedule loses freedom each time that the streams of a home double."""
+        schedule loses freedom each time that the streams of a home double, unless they can share its units."""
         dram = [cycles for name, cycles in self.dram_cycles.items() if name not in on_chip]
         ports = (self._ports[name] / streams for name, streams in on_chip.items())
-        sharing = sum(log2(streams) for streams in on_chip.values())
+        sharing = sum(log2(streams) for streams in on_chip.values()) * (not self._is_ported)
         return max([self._compute, sum(dram), *ports]) + self._latency * (len(dram) / 2 + sharing)

@@ -54,7 +54,9 @@ class Homes:
         if count > most or (tensor.name, writing) in self._waiting:
             raise self._exhausted(tensor, writing, max(count, 2), most)
         touched = [
-            range(each.start * len(units) // tensor.size, each[-1] * len(units) // tensor.size + 1) if each else range(0)
+            range(each.start * len(units) // tensor.size, each[-1] * len(units) // tensor.size + 1)
+            if each
+            else range(0)
             for each in stretches
         ]
         owned = (_owned if count <= len(units) else _least_taken)(touched, len(units))
@@ -108,7 +110,9 @@ class Homes:
 def _owned(touched: Sequence[range], units: int) -> list[range]:
     """For each of no more streams than there are units, some that are its alone. A unit on the seam of two belongs to
     the later, which has left it by the time that the earlier gets there. A wider overlap is cut in the middle."""
-    order = sorted(range(len(touched)), key=lambda at: touched[at].start + touched[at].stop if touched[at] else 2 * units)
+    order = sorted(
+        range(len(touched)), key=lambda at: touched[at].start + touched[at].stop if touched[at] else 2 * units
+    )
     firsts: list[int] = []
     for number, (earlier, each) in enumerate(pairwise([range(0), *(touched[at] for at in order)])):
         low = max(each.start, (each.start + earlier.stop - 1) // 2) if each else units

@@ -27,7 +27,7 @@ from meshloom.target.rdu import Rdu
 SRAM_SHARE = 0.5
 """The most of the chip's memory units that hold activations at one time."""
 STREAM_SHARE = 1 / 16
-"""The most of them that a tensor takes just to have more streams."""
+"""The most of them that a tensor takes just to have more streams; twice that if several can leave each."""
 RENT = 0.05
 """A share of the memory units costs the calls that go without it at least so much of that share of their time."""
 FEW_UNITS, SPARE_ROOM = 128, 1 / 32
@@ -45,7 +45,7 @@ NARROWED = 1.02
 JOIN_GAIN = 1.03
 """What joining groups must promise, over keeping their tensors in homes, to be worth a design."""
 SURE_STREAMS = 4
-"""Those homes are taken to have so many streams, since more may not route."""
+"""Those homes are taken to have so many streams if each needs a unit to itself, since more may not route."""
 
 
 class Home(NamedTuple):
@@ -105,11 +105,8 @@ def joining_may_pay(together: Graph, apart: Sequence[Graph], target: Rdu) -> boo
         for tensor in sorted(group.tensors, key=lambda each: each.size):
             if tensor.role != "temporary" and not tensor.weight and tensor.bytes <= room:
                 room, kept = room - tensor.bytes, [*kept, tensor.name]
-        return min(
-            map(
-                GroupRoofline(group, target).cycles, ({}, dict.fromkeys(kept, min(SURE_STREAMS, _most_streams(target))))
-            )
-        )
+        streams = _most_streams(target) if target.has_ported_memories else min(SURE_STREAMS, _most_streams(target))
+        return min(map(GroupRoofline(group, target).cycles, ({}, dict.fromkeys(kept, streams))))
 
     handed = sum(tensor.bytes for tensor in apart[0].tensors if tensor.goes_out)
     if sum(bool(each.combiner) for each in together.operations) < 2 and handed <= SRAM_SHARE * target.sram_bytes:
@@ -119,7 +116,7 @@ def joining_may_pay(together: Graph, apart: Sequence[Graph], target: Rdu) -> boo
 
 
 def _most_streams(target: Rdu) -> int:
-    return 1 << max(0, int(STREAM_SHARE * target.pmus).bit_length() - 1)
+    return 1 << max(0, int(STREAM_SHARE * target.pmus).bit_length() - 1 + target.has_ported_memories)
 
 
 def _paying(
@@ -220,6 +217,9 @@ def _promising(
         shares = target.pmus <= FEW_UNITS and len(home.span) > len(home.operands)
         roomy = target.pmus_for(tensors[home.tensor].bytes / (1 - SPARE_ROOM)) * shares
         least = max(home.units, roomy, *(least_units(at, home.tensor) for at in home.operands))
+        rows = next((each.rows for at in home.operands if (each := rooflines[at]) and each.rows > 1), 0)
+        if rows and target.has_ported_memories:  # as many rows to a unit as a grid's row takes, or some share of those
+            wanted = ceil(rows / 2 ** (ceil(rows / wanted) - 1).bit_length())
         units = next(units for units in count(least) if share_evenly(wanted, units))
         spare = room - max(taken[home.span.start : home.span.stop])
         if (units := units if units <= spare else least) > spare:
