@@ -11,8 +11,9 @@ from meshloom.cost.matmul.estimate import estimate
 from meshloom.design.access import Access
 from meshloom.errors import CheckFailed
 from meshloom.ir.gemm import Gemm
+from meshloom.ir.gemm_graph import product_graph
 from meshloom.ir.workload import Options
-from meshloom.mapping.rdu.home_sites import central_memories
+from meshloom.mapping.rdu.home_sites import HomeSites, central_memories
 from meshloom.mapping.rdu.matmul import map_gemm, route_fallback
 from meshloom.pipeline.flow import compile_workload
 from meshloom.pnr import Unroutable
@@ -54,6 +55,32 @@ def test_the_model_does_not_slow_streams_on_the_chip_by_those_in_dram(chip, gemm
     target = load_target(chip)
     result = compile_workload(gemm, target, homes(target, **units), {})
     assert result.simulate().cycles == pytest.approx(result.row.modeled_cycles, rel=0.05)
+
+
+def wide_homes(target, **units):
+    free, sites = set(central_memories(target)), {}
+    for name, count in units.items():
+        sites[name] = HomeSites(target, count).among(free, count)
+        free -= set(sites[name])
+    return Options(tier=dict.fromkeys(units, "sram"), sites=sites)
+
+
+@pytest.mark.parametrize(
+    ("work", "units"),
+    [
+        (product_graph(Gemm(784, 256, 16, relu=True)), {"A": 49, "C": 49}),
+        (product_graph(Gemm(1001, 80, 24)), {"A": 37, "C": 63}),
+        (convolution(28, 8, 256), {"image": 33, "y": 49}),
+    ],
+)
+def test_streams_share_the_units_of_wide_homes_and_beat_the_dram(work, units):
+    target = load_target("sn40l")
+    design = map_gemm(work, target, wide_homes(target, **units))
+    ends = [each.pin.unit for _, each in shared_accesses(design)]
+    assert certify(design).rechecked and len(set(ends)) < len(ends)
+    cycles = simulated(design).cycles
+    assert cycles == pytest.approx(estimate(design).modeled_cycles, rel=0.08)
+    assert cycles < 0.9 * estimate(map_gemm(work, target, Options())).modeled_cycles
 
 
 def test_tentative_sites_are_given_up_after_a_few_brief_tries(monkeypatch):

@@ -53,12 +53,7 @@ class Homes:
         most = len(units) * (pmu.vector_in if writing else pmu.vector_out)
         if count > most or (tensor.name, writing) in self._waiting:
             raise self._exhausted(tensor, writing, max(count, 2), most)
-        touched = [
-            range(each.start * len(units) // tensor.size, each[-1] * len(units) // tensor.size + 1)
-            if each
-            else range(0)
-            for each in stretches
-        ]
+        touched = [_holders(each, tensor.size, len(units)) for each in stretches]
         owned = (_owned if count <= len(units) else _least_taken)(touched, len(units))
         self._waiting[tensor.name, writing] = [
             (units[each.start : min(own.start, each.stop)], units[own.start : own.stop], units[own.stop : each.stop])
@@ -107,12 +102,15 @@ class Homes:
         return exhausted(self.phase.name, what, streams, min(streams - 1, most))
 
 
+def _holders(stretch: range, size: int, units: int) -> range:
+    return range(stretch[0] * units // size, stretch[-1] * units // size + 1) if stretch else range(0)
+
+
 def _owned(touched: Sequence[range], units: int) -> list[range]:
     """For each of no more streams than there are units, some that are its alone. A unit on the seam of two belongs to
     the later, which has left it by the time that the earlier gets there. A wider overlap is cut in the middle."""
-    order = sorted(
-        range(len(touched)), key=lambda at: touched[at].start + touched[at].stop if touched[at] else 2 * units
-    )
+    middles = [(each.start + each.stop) / 2 if each else units for each in touched]
+    order = sorted(range(len(touched)), key=middles.__getitem__)
     firsts: list[int] = []
     for number, (earlier, each) in enumerate(pairwise([range(0), *(touched[at] for at in order)])):
         low = max(each.start, (each.start + earlier.stop - 1) // 2) if each else units
