@@ -68,7 +68,7 @@ def wide_homes(target, **units):
 @pytest.mark.parametrize(
     ("work", "units"),
     [
-        (product_graph(Gemm(784, 256, 16, relu=True)), {"A": 49, "C": 49}),
+        (product_graph(Gemm(800, 64, 256, relu=True)), {"A": 32, "C": 40}),
         (product_graph(Gemm(1001, 80, 24)), {"A": 37, "C": 63}),
         (convolution(28, 8, 256), {"image": 33, "y": 49}),
     ],
