@@ -86,7 +86,13 @@ class Homes:
         return self._chained(tensor, before, own, after, shared, self.target.chain_stride if shared else 1)
 
     def _chained(
-        self, tensor: Tensor, before: Sequence[int], own: Sequence[int], after: Sequence[int], shared: bool, stride: int = 1
+        self,
+        tensor: Tensor,
+        before: Sequence[int],
+        own: Sequence[int],
+        after: Sequence[int],
+        shared: bool,
+        stride: int = 1,
     ) -> MemoryEnd:
         for way in ([*before, *own], [*reversed(after), own[-1]]):
             self._links |= {(way[at], way[min(at + stride, len(way) - 1)]): tensor.name for at in range(len(way) - 1)}
