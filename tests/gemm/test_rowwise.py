@@ -19,7 +19,7 @@ from meshloom.errors import Refused
 from meshloom.ir.function import Apply, Const
 from meshloom.ir.layout import strided
 from meshloom.ir.workload import Options
-from meshloom.mapping.rdu.home_sites import central_memories, memory_strips, strip_sites
+from meshloom.mapping.rdu.home_sites import HomeSites, central_memories
 from meshloom.mapping.rdu.rowwise import map_rowwise, steps_of
 from meshloom.pipeline.flow import reported
 from meshloom.target.load import load_target
@@ -212,9 +212,9 @@ def test_its_tensors_may_be_in_homes(graph, homes):
 
 
 def in_homes(graph, target, units):
-    strips, sites = memory_strips(target, units), {}
+    strips, sites = HomeSites(target, units), {}
     for name in "xy":
-        sites[name] = strip_sites(strips, set(chain(*strips)).difference(*sites.values()), units)
+        sites[name] = strips.among(set(chain(*strips)).difference(*sites.values()), units)
     return map_rowwise(graph, target, Options(tier=dict.fromkeys(sites, "sram"), sites=sites))
 
 
