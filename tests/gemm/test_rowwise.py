@@ -1,6 +1,6 @@
 """Products and row reductions as the regions of one phase."""
 
-from itertools import chain, islice
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -214,7 +214,7 @@ def test_its_tensors_may_be_in_homes(graph, homes):
 def in_homes(graph, target, units):
     strips, sites = HomeSites(target, units), {}
     for name in "xy":
-        sites[name] = strips.among(set(chain(*strips)).difference(*sites.values()), units)
+        sites[name] = strips.among(set(central_memories(target)).difference(*sites.values()), units)
     return map_rowwise(graph, target, Options(tier=dict.fromkeys(sites, "sram"), sites=sites))
 
 
