@@ -17,7 +17,7 @@ from meshloom.ir.tensor import Tensor
 from meshloom.ir.workload import Options
 from meshloom.mapping.rdu.capacity import check_dram, free_sites
 from meshloom.mapping.rdu.group import group_of
-from meshloom.mapping.rdu.home_sites import in_its_tier, with_sites
+from meshloom.mapping.rdu.home_sites import in_its_tier, ribbon_folds, with_sites
 from meshloom.mapping.rdu.layout import lay_out
 from meshloom.mapping.rdu.rowwise.build import RowBuilder
 from meshloom.mapping.rdu.rowwise.masks import MaskedAxis
@@ -123,7 +123,8 @@ def _routed(variants: list[Steps], target: Rdu, options: Options) -> Phase:
 def _laid_out(plan: RowPlan, target: Rdu, options: Options) -> Phase:
     builder = RowBuilder(plan, options)
     phase = builder.build()
-    start = grid_start(phase.units, phase.nets, target.graph, builder.grid, options.reserved)
+    folds = ribbon_folds(target, max(map(len, options.sites.values()), default=0))
+    start = grid_start(phase.units, phase.nets, target.graph, builder.grid, options.reserved, folds)
     try:
         return lay_out(phase, target, options, start, patient=False)
     except Unroutable as miss:
