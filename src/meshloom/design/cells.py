@@ -24,6 +24,11 @@ arrived by its `time`:
 - A net takes its hops, and one more cycle for each earlier word that the port sends from the same loop body.
 - Literals, arguments and indexes are on every unit from the start. Inputs queue until they are read.
 
+Pairs. A vector holds twice as many 16-bit words as a compute unit has lanes. So a loop may have that many lanes, if
+each compute unit with such values has a partner, which runs the same cells on the upper lanes, with the same ports. A
+net from any other unit goes to both. Each vector output of a pair has a net from both, and a memory unit or a fold
+takes them on two inputs. An operand has arrived when both halves have.
+
 A loop's `ii` is at least the words on any port, the cycles of any bank and the interval of any function unit, over
 one trip of it and of each loop inside it. `Compute.ii` is bound in the same way.
 """
@@ -148,7 +153,8 @@ class View(Record, frozen=True):
 
 class Read(Node, frozen=True):
     """A load from view number `view`, at the source's own index. `unit` holds the buffer, or is an address generator
-    that does nothing else, and that moves a burst whenever the address leaves the one it last touched."""
+    that does nothing else, and that moves a burst whenever the address leaves the one it last touched. With a
+    `fill`, an index outside the array is no fault: the address stages give that number instead."""
 
     id: int
     view: int
@@ -156,6 +162,7 @@ class Read(Node, frozen=True):
     unit: int
     time: int
     span: Span
+    fill: Immediate | None = None
 
 
 class Write(Node, frozen=True):
@@ -268,7 +275,7 @@ class Compute(Node, frozen=True):
 
     A stage has one `Compute`. An `Input` may come from another stage's, whose token this stage has waited for: it is
     then that stage's last value, there from the start. The design is valid only for the arguments in `fixed`, which
-    its bounds and addresses have built in.
+    its bounds and addresses have built in. `pairs` are compute units, each with its partner.
     """
 
     body: tuple[Step, ...]
@@ -279,6 +286,7 @@ class Compute(Node, frozen=True):
     views: tuple[View, ...] = ()
     outputs: tuple[Output, ...] = ()
     fixed: dict[str, int] = {}
+    pairs: tuple[tuple[int, int], ...] = ()
 
 
 class LoopFacts(Record, frozen=True):

@@ -1,5 +1,6 @@
 """What a phase's routes really connect, and over how many hops."""
 
+from collections.abc import Mapping
 from functools import cached_property
 from itertools import pairwise
 
@@ -57,6 +58,20 @@ class Wiring:
     def farthest(self, network: str, output: Pin, chain: tuple[int, ...]) -> int | None:
         """Hops from an output until all the units of a buffer have its word, or None if one never does."""
         hops = [self._between.get((network, output, unit)) for unit in chain]
+        return None if None in hops else max(filter(None, hops))
+
+    def to_cells(self, network: str, pin: Pin, chain: tuple[int, ...], partners: Mapping[int, int]) -> int | None:
+        """Hops until all the lanes for an input have come, to each unit of its `chain` and to its unit's partner.
+        None if some never do."""
+        output = self.drivers[network][pin].pin
+        hops = [self.farthest(network, output, chain)]
+        if network == "vector" and output.unit in partners:
+            output = Pin(partners[output.unit], output.port)
+        if pin.unit in partners:
+            upper = self.drivers[network].get(Pin(partners[pin.unit], pin.port))
+            hops.append(upper.hops if upper and upper.pin == output else None)
+        else:
+            hops.append(self.farthest(network, output, chain))
         return None if None in hops else max(filter(None, hops))
 
     def along(self, chain: tuple[int, ...]) -> int | None:

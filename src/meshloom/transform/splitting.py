@@ -5,18 +5,21 @@ computes afresh the values of a point that it needs, so only partial results and
 """
 
 from collections.abc import Sequence
+from itertools import takewhile
 from math import log, prod
 
 from msgspec.structs import replace
 
+from meshloom.ir.function import Assign, Var
 from meshloom.ir.graph import Graph, Operation, TensorRead
-from meshloom.ir.layout import Layout
+from meshloom.ir.layout import Layout, dense, row_major
 from meshloom.ir.precision import Precision
 from meshloom.ir.rounding import divisors
 from meshloom.ir.tensor import Tensor
 from meshloom.transform import variance
-from meshloom.transform.iterators import IteratorPiece, in_two_steps, rank, reindexed, uncut
+from meshloom.transform.iterators import IteratorPiece, counted_axes, finishing, in_two_steps, rank, reindexed, uncut
 from meshloom.transform.nests import needed
+from meshloom.transform.to_loops import MAX_UNROLLED
 
 SHORT_RUN = 16
 """Iterators of fewer points go outside the others of a partial sum, which leaves the lanes a long one."""
@@ -25,8 +28,9 @@ LONG_LINE = 1.5
 """The places for each tap."""
 
 
-def split(group: Graph, chunk: int) -> Graph | None:
-    """A fused group of rows and columns, in chunks of about `chunk` points. None if it has no such cut."""
+def split(group: Graph, chunk: int, abreast: int = 1) -> Graph | None:
+    """A fused group of rows and columns, in chunks of about `chunk` points. None if it has no such cut. A partial sum
+    takes up to so many terms `abreast`, and then the last pass goes by channels."""
     operations = group.operations
     reductions = [each for each in operations if "reduce" in each.iterators]
     written = [each.result.tensor for each in operations]
@@ -44,7 +48,25 @@ def split(group: Graph, chunk: int) -> Graph | None:
         (read.layout for each in operations if each.sizes == sizes for read in each.reads), key=_moving, default=None
     )
     cut = widest and _cut(widest, rows, chunk)
-    return _Splitter(group, operations, rows, *cut).graph() if cut else None
+    if not cut:
+        return None
+    spread = _Splitter(group, operations, rows, cut[0], cut[1], abreast).graph()
+    return _last_pass_by_channels(spread) if abreast > 1 else spread
+
+
+def by_blocks(group: Graph) -> Graph | None:
+    """A group with one short reduction across lines of channels, such as a global pool, that takes a term from each of
+    a few blocks of lines at once. Each block can then have a stream of its own."""
+    first, *others = group.operations
+    if rank(first) != 1 or len(first.sizes) != 2 or not _may_reorder(group, 1) or any(x.combiner for x in others):
+        return None
+    lines, blocks = first.sizes[1], max(each for each in divisors(first.sizes[1]) if each <= MAX_UNROLLED)
+    if not 1 < blocks < lines or not any(
+        [d.stride for (d,) in x.layout.axes] == [1, first.sizes[0]] for x in first.reads
+    ):
+        return None
+    pieces = [uncut(first)[0], IteratorPiece(lines // blocks, 1), IteratorPiece(blocks, 1, lines // blocks)]
+    return replace(group, nodes=(reindexed(first, pieces), *others))
 
 
 def by_lines(group: Graph) -> Graph | None:
@@ -65,17 +87,66 @@ def by_lines(group: Graph) -> Graph | None:
     return replace(group, nodes=tuple(nodes))
 
 
-def by_channels(group: Graph) -> Graph | None:
+def by_channels(group: Graph, outermost: bool = False) -> Graph | None:
     """A group of windows over lines, places and channels, with the places innermost, so that a filter's taps are
-    loaded once for each line. None if the lines are too short to pay for that."""
+    loaded once for each line; or once for all lines, with the channels `outermost`. None if the lines are too short to
+    pay for that."""
     operations = group.operations
     first = operations[0]
-    if not _may_reorder(group, 3) or first.sizes[1] < LONG_LINE * first.fold_size:
+    if not _may_reorder(group, 3) or (first.sizes[1] < LONG_LINE * first.fold_size and not outermost):
         return None
     if not any([digit.stride for (digit,) in read.layout.axes[:3]] == [0, 0, 1] for read in first.reads):
         return None
-    nodes = (reindexed(each, [own[0], own[2], own[1], *own[3:]]) for each in operations for own in [uncut(each)])
+    order = (2, 0, 1) if outermost else (0, 2, 1)
+    nodes = (reindexed(each, [*(own[at] for at in order), *own[3:]]) for each in operations for own in [uncut(each)])
     return replace(group, nodes=tuple(nodes))
+
+
+def _last_pass_by_channels(group: Graph) -> Graph:
+    """The last pass of a split norm, over channels and then places, if its rows are groups of channels that are stored
+    last. A value of a group is first copied for each of its channels, so that a vector of them is one load."""
+    operations, tensors = group.operations, group.tensors_by_name
+    sizes = operations[-1].sizes
+    last = list(takewhile(lambda each: each.sizes == sizes and not each.combiner, reversed(operations)))[::-1]
+    layouts = [layout for each in last for layout in each.layouts]
+    if (
+        len(sizes) < 3
+        or any(x.borders for x in layouts)
+        or any(counted_axes(x) or any(y.lookup for y in x.reads) for x in last)
+    ):
+        return group
+    strides = {layout: [digit.stride for (digit,) in layout.axes] for layout in layouts}
+    still = [layout for layout, own in strides.items() if not any(own[:-2])]
+    inner = 1 if any(strides[each][-1] for each in still) and not any(strides[each][-2] for each in still) else 2
+    places, channels = len(sizes) - inner, prod(sizes[-inner:])
+    still, copies = [layout for layout, own in strides.items() if not any(own[:places])], dict[Layout, Operation]()
+    for layout, own in strides.items():
+        runs = (own[at] == own[at + 1] * sizes[at + 1] for at in range(len(sizes) - 1) if at != places - 1)
+        if layout in still and own[places:] != list(row_major(sizes[places:])):
+            name = f"{layout.tensor} by channel {len(copies)}"
+            tensors[name] = Tensor(name, tensors[layout.tensor].precision, (channels,), "temporary")
+            copies[layout] = _copy(
+                replace(layout, axes=layout.axes[places:]), dense(name, sizes[places:]), tensors[name], last[0]
+            )
+        elif not all(runs) or own[-1] != 1:
+            return group
+
+    def widened(layout: Layout) -> Layout:
+        if layout not in copies:
+            return layout
+        return replace(made := copies[layout].result, axes=layout.axes[:places] + made.axes)
+
+    pieces = [IteratorPiece(channels, len(sizes) - 1), IteratorPiece(prod(sizes[:places]), places - 1)]
+    nodes = *operations[: -len(last)], *copies.values(), *(reindexed(x.with_layouts(widened), pieces) for x in last)
+    return replace(group, tensors=tuple(tensors.values()), nodes=nodes) if still else group
+
+
+def _copy(source: Layout, result: Layout, tensor: Tensor, like: Operation) -> Operation:
+    kind = tensor.precision.kind
+    body = [Assign(Var("copy", kind), Var("value", kind), like.span)]
+    return finishing(
+        replace(like, iterators=("parallel",) * len(result.axes), result=result), [TensorRead("value", source)], body
+    )
 
 
 def _may_reorder(group: Graph, depth: int) -> bool:
@@ -121,9 +192,14 @@ class _Splitter:
         rows: int,
         pieces: list[IteratorPiece],
         summed: list[IteratorPiece],
+        abreast: int,
     ) -> None:
         self.group, self.operations, self.rows = group, operations, rows
         self.pieces, self.kept, self.summed = pieces, [each for each in pieces if each not in summed], summed
+        if at := next((at for at, each in enumerate(summed, 1) if abreast > 1 and each.size % abreast == 0), 0):
+            size, axis, weight = summed[at - 1]
+            rest = [IteratorPiece(size // abreast, axis, weight * abreast)] * (size > abreast)
+            self.summed = [*summed[: at - 1], *rest, *summed[at:], IteratorPiece(abreast, axis, weight)]
         self.tensors = group.tensors_by_name
         self.points = {each.result.tensor: each for each in operations if rank(each) > rows}
         self.nodes: list[Operation] = []

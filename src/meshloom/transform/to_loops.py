@@ -23,7 +23,8 @@ from meshloom.transform.iterators import rank
 from meshloom.transform.nests import shares_nest
 
 MAX_UNROLLED = 9
-"""A reduction as short as a 3x3 window is written out, which leaves the lanes to the loop around it."""
+"""A reduction as short as a 3x3 window is written out, which leaves the lanes to the loop around it. So is
+the last iterator of a longer one."""
 
 HeldValues = dict[object, Expr]
 """What is already in a variable: an operation's value by its number, and an element by its access."""
@@ -133,23 +134,28 @@ class _OperationNest:
         operation = self.operations[number]
         depth, sizes = rank(operation), operation.sizes
         if prod(sizes[depth:]) <= MAX_UNROLLED and not self.ordered:
-            names = [_name(axis) for axis in range(depth, len(sizes))]
-            terms = [
-                self._point(number, dict(known), body, bound | dict(zip(names, column, strict=True)))
-                for column in itertools.product(*map(range, sizes[depth:]))
-            ]
-            while len(terms) > 1:  # products make a chain of multiply-adds, and other terms a tree
-                both = Apply(operation.combiner, (terms[0], terms[1]), operation.span)
-                terms = [both, *terms[2:]] if operation.is_contraction else [*terms[2:], both]
-            return self._assign(terms[0], self._kind(operation), body, operation.span)
-        total = self._start(operation, body)
-        body += _loops(sizes, depth, len(sizes), self._step(number, total, dict(known), bound))
+            return self._written_out(number, depth, known, body, bound)
+        total, looped = self._start(operation, body), len(sizes) - (sizes[-1] <= MAX_UNROLLED and not self.ordered)
+        body += _loops(sizes, depth, looped, self._step(number, total, looped, known, bound))
         return total
+
+    def _written_out(self, number: int, depth: int, known: HeldValues, body: list[Stmt], bound: dict[str, int]) -> Expr:
+        """The terms of the iterators from `depth` on, combined."""
+        operation, sizes = self.operations[number], self.operations[number].sizes
+        names = [_name(axis) for axis in range(depth, len(sizes))]
+        terms = [
+            self._point(number, dict(known), body, bound | dict(zip(names, column, strict=True)))
+            for column in itertools.product(*map(range, sizes[depth:]))
+        ]
+        while len(terms) > 1:  # products make a chain of multiply-adds, and other terms a tree
+            both = Apply(operation.combiner, (terms[0], terms[1]), operation.span)
+            terms = [both, *terms[2:]] if operation.is_contraction else [*terms[2:], both]
+        return self._assign(terms[0], self._kind(operation), body, operation.span) if names else terms[0]
 
     def _scan(self, operation: Operation) -> list[Stmt]:
         row: list[Stmt] = []
         total, sizes, rows = self._start(operation, row), operation.sizes, operation.iterators.count("parallel")
-        point = _loops(sizes, rank(operation), len(sizes), self._step(0, total, {}, {}))
+        point = _loops(sizes, rank(operation), len(sizes), self._step(0, total, len(sizes), {}, {}))
         row += _loops(sizes, rows, rank(operation), [*point, self._store(operation, total)])
         return _loops(sizes, 0, rows, row)
 
@@ -158,9 +164,9 @@ class _OperationNest:
         bits = max(32, self.tensors[operation.result.tensor].precision.bits)
         return self._assign(Const(identity(operation.combiner, bits)), self._kind(operation), body, operation.span)
 
-    def _step(self, number: int, total: Var, known: HeldValues, bound: dict[str, int]) -> list[Stmt]:
+    def _step(self, number: int, total: Var, depth: int, known: HeldValues, bound: dict[str, int]) -> list[Stmt]:
         operation, body = self.operations[number], list[Stmt]()
-        term = self._point(number, known, body, bound)
+        term = self._written_out(number, depth, known, body, bound)
         return [*body, Assign(total, Apply(operation.combiner, (total, term), operation.span), operation.span)]
 
     def _point(self, number: int, known: HeldValues, body: list[Stmt], bound: dict[str, int]) -> Expr:

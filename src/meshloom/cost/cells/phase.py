@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
-from itertools import pairwise
+from itertools import groupby, pairwise
 
 from meshloom.cost.cells.nest import NestModel, Work
 from meshloom.cost.cells.streams import PhaseOnChip, StreamCost, beside
@@ -38,7 +38,7 @@ class PhaseModel:
         assert isinstance(phase.schedule, LoopSchedule)
         self.phase, self.schedule, self.target, self.tensors = phase, phase.schedule, target, tensors
         self._setting = setting = PhaseOnChip(phase, target, tensors, wiring)
-        self.streams: list[StreamCost] = []
+        moves: dict[int, list[tuple[Move, dict[str, int]]]] = {}
         self.paths: list[DatapathCost] = []
         for number, stage in enumerate(phase.stages):
             ops = list(_ops(stage.program, {}))
@@ -49,9 +49,8 @@ class PhaseModel:
                 dram = sum(setting.dram_cycles(array, size, writes) for (array, writes), size in work.bytes.items())
                 self.paths.append(DatapathCost(number, op, work, dram))
             else:
-                self.streams.append(
-                    setting.stream(number, [(op, counts) for op, counts in ops if isinstance(op, Move)])
-                )
+                moves[number] = [(op, counts) for op, counts in ops if isinstance(op, Move)]
+        self.streams = setting.streams(moves)
         self.instances, self.joins = self.paths[: self.schedule.par], self.paths[self.schedule.par :]
         direct = sum(size for path in self.paths for size in path.work.bytes.values())
         self.dram_bytes = round(direct) + sum(stream.bytes for stream in self.streams)
@@ -71,24 +70,22 @@ class PhaseModel:
 
     @property
     def token_cycles(self) -> tuple[float, ...]:
-        blocks = {stream.stage: stream.blocks for stream in self.streams}
-        ends = ((channel.writer, *channel.readers) for channel in self.phase.channels)
-        return tuple(self.cycles / max(blocks.get(stage, 1) for stage in stages) for stages in ends)
+        blocks = {stream.channel: stream.blocks for stream in self.streams}
+        return tuple(self.cycles / blocks.get(number, 1) for number in range(len(self.phase.channels)))
 
     def consumers(self, load: StreamCost) -> int:
         """The instances whose buffers a load fills."""
-        channel = next(each for each in self._setting.channels[load.stage] if each.writer == load.stage)
-        return sum(path.stage in channel.readers for path in self.instances)
+        return sum(path.stage in self.phase.channels[load.channel].readers for path in self.instances)
 
     def _cycles(self) -> float:
         """The run ends with the instance that ends last. A join that waits for none runs beside them."""
         merge = max((path.cycles + path.op.latency - 1 for path in self.joins), default=0)
         awaited = any(path.stage in each.readers for path in self.joins for each in self._setting.channels[path.stage])
         shared = self._shared_cycles()
-        by_stage = {stream.stage: stream for stream in self.streams}
+        by_stage = {stage: list(own) for stage, own in groupby(self.streams, lambda stream: stream.stage)}
         distinct = {}
         for path in self.instances:
-            own = tuple(by_stage[stage] for stage in self._neighbours(path.stage) if stage in by_stage)
+            own = tuple(each for stage in self._neighbours(path.stage) for each in by_stage.get(stage, ()))
             work, through = path.work, path.op.latency - 1 + self._setting.handover(path.stage)
             key = own, through, path.dram, work.busy, work.first_share, work.last_share, work.runs
             distinct[key] = path, own, through
@@ -111,14 +108,20 @@ class PhaseModel:
         computing = max(path.cycles, direct * path.work.busy / self.slowest.work.busy)
         tile, final = computing * path.work.first_share, computing * path.work.last_share
 
-        first = beside(own_loads, loads, StreamCost.first_share, StreamCost.credited_share)
-        arrive = max((stream.latency for stream in own_loads), default=0)
+        by_latency = {each.latency: [x for x in own_loads if x.latency >= each.latency] for each in own_loads}
+        start = max(
+            (
+                beside(late, loads, StreamCost.first_share, StreamCost.credited_share) + at
+                for at, late in by_latency.items()
+            ),
+            default=0,
+        )
         leave = max((stream.latency for stream in own_stores), default=0)
         tail = max(beside(own_stores, stores, StreamCost.last_share, StreamCost.last_share) + leave, merge)
 
         tiled = [stream for stream in own_loads if stream.blocks > 1]
         # The loads get ahead of the stores until the first result comes, as far as their credits go, and stay ahead.
-        ahead = (first + arrive + tile + through) / max(sum(stream.dram for stream in loads), 1.0)
+        ahead = (start + tile + through) / max(sum(stream.dram for stream in loads), 1.0)
         ahead = min([1.0, ahead, *map(StreamCost.credited_share, tiled)])
 
         def early(stream: StreamCost) -> float:
@@ -126,13 +129,15 @@ class PhaseModel:
             return 1 - max(ahead, stream.last_share()) if stream.writes else 1.0
 
         unstored = sum(stream.dram * (1 - early(stream)) for stream in stores)
-        loaded = max(beside(own_loads, self.streams, ready=early), shared - unstored - direct / path.work.runs)
+        loaded = max((beside(late, self.streams, ready=early) + at for at, late in by_latency.items()), default=0)
+        if shared:
+            loaded = max(loaded, shared - unstored - direct / path.work.runs + max(by_latency, default=0))
         finish = max(
-            first + arrive + computing + through + tail,
-            loaded + arrive + final + through + tail if tiled else 0,
-            first + arrive + tile + through + beside(own_stores, stores) + leave,
+            start + computing + through + tail,
+            loaded + final + through + tail if tiled else 0,
+            start + tile + through + beside(own_stores, stores) + leave,
             shared + (leave if stores else through + merge),
-            self._credits(tiled, tile, through, first + arrive + tail),
+            self._credits(tiled, tile, through, start + tail),
         )
         return finish, finish - path.work.busy - through - tail
 

@@ -2,13 +2,14 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
-from itertools import product
+from itertools import accumulate, product
 from math import ceil, prod
 
 import numpy as np
 
+from meshloom.cost.cells import homes
 from meshloom.cost.links import net_latency
 from meshloom.cost.traffic import Counts, first_alike, origins
 from meshloom.design.access import Box
@@ -29,9 +30,11 @@ GUESSED_HOPS = 3
 class StreamCost:
     """A stage that moves `blocks` of one array. `cycles` is its time if it had the DRAM to itself, `dram` the time
     that it takes from all, and `latency` runs from the end of a block to its arrival. Streams that differ only in
-    their `stage` are equal."""
+    their `stage`, their `channel` and the cycles that they take of a home's `ports` are equal."""
 
     stage: int = field(compare=False)
+    channel: int = field(compare=False)
+    ports: Mapping[object, float] = field(compare=False)
     array: str
     writes: bool
     blocks: int
@@ -103,8 +106,17 @@ class PhaseOnChip:
         return found
 
     @cached_property
-    def _chains(self) -> dict[str, int]:
-        return {buffer.name: len(buffer.units) for buffer in self.phase.buffers}
+    def _chains(self) -> dict[str, tuple[int, ...]]:
+        return {buffer.name: buffer.units for buffer in self.phase.buffers}
+
+    @cached_property
+    def _numbers(self) -> Mapping[str, list[int]]:
+        """Of each buffer's channels, the last first."""
+        found = defaultdict[str, list[int]](list)
+        for number, channel in enumerate(self.phase.channels):
+            for name in channel.buffers:
+                found[name].insert(0, number)
+        return found
 
     def dram_cycles(self, array: str, size: float, writes: bool) -> float:
         tier = self.tensors[array].tier
@@ -116,7 +128,40 @@ class PhaseOnChip:
         hops = [net_latency(self.wiring, net) if self.wiring else GUESSED_HOPS for net in nets]
         return max(hops) + self.target.timing.handover_cycles if hops else 0
 
-    def stream(self, stage: int, moves: list[tuple[Move, dict[str, int]]]) -> StreamCost:
+    @cached_property
+    def _links(self) -> Mapping[int, Mapping[int, int]]:
+        """The hops from each unit to those that it sends vectors to."""
+        found, drivers = defaultdict[int, dict[int, int]](dict), self.wiring.drivers["vector"] if self.wiring else {}
+        for net in (net for net in self.phase.nets if net.network == "vector"):
+            found[net.root.unit] |= {
+                pin.unit: drivers[pin].hops if pin in drivers else GUESSED_HOPS for pin in net.leaves
+            }
+        return found
+
+    def streams(self, stages: Mapping[int, list[tuple[Move, dict[str, int]]]]) -> list[StreamCost]:
+        """One for each box of each stage. A stage's boxes take turns, and so do the streams that meet in a home."""
+        found: list[StreamCost] = []
+        for stage, moves in stages.items():
+            boxes = defaultdict[tuple[str, str], list[tuple[Move, dict[str, int]]]](list)
+            for move, counts in moves:
+                boxes[move.reads[0].box.memory, move.writes[0].box.memory].append((move, counts))
+            own = [self._stream(stage, each) for each in boxes.values()]
+            cycles, firsts = (
+                sum(each.cycles for each in own),
+                accumulate(each.cycles * each.first_share() for each in own),
+            )
+            in_turn = (
+                replace(x, cycles=cycles, first_words=round(x.words * y / cycles))
+                for x, y in zip(own, firsts, strict=True)
+            )
+            found += in_turn if len(own) > 1 else own
+        waits = homes.contended([each.ports for each in found])
+        return [
+            replace(each, cycles=wait) if wait > each.cycles + 0.5 else each
+            for each, wait in zip(found, waits, strict=True)
+        ]
+
+    def _stream(self, stage: int, moves: list[tuple[Move, dict[str, int]]]) -> StreamCost:
         """`moves` come with their counters. A line buffer's first rows have a move of their own."""
         target, (move, counts) = self.target, moves[-1]
         writes = move.writes[0].box.memory in self.phase.windows
@@ -131,17 +176,24 @@ class PhaseOnChip:
 
         blocks = prod(counts.values())
         source = move.reads[0].box.memory if writes else tensor.name
-        chain = len(move.reads[0].units) or self._chains.get(source, 1)
-        leaving = target.pmu.stages * chain + chain - 1
+        leaving, shares = (target.pmu.stages + 1) * len(self._chains.get(source, (0,))) - 1, dict[int, float]()
+        if units := (move.writes if writes else move.reads)[0].units:
+            shares = homes.held_shares(homes.stretch(layout, boxes), self._chains[tensor.name], tensor.size)
+            if not writes:
+                shares, leaving = homes.read_way(units, shares, self._links, target.pmu.stages)
+        buffer = (move.reads if writes else move.writes)[0].box.memory
+        channel = next(at for at in self._numbers[buffer] if (self.phase.channels[at].writer == stage) != writes)
         reading, writing = (dram.read_latency, dram.write_latency) if dram else (leaving, 1)
         access = leaving + writing if writes else reading + 1 + self.handover(stage)
         size = count * dram.burst_bytes if dram else 0
         return StreamCost(
             stage=stage,
+            channel=channel,
+            ports={(unit, writes): share * count for unit, share in shares.items()},
             array=tensor.name,
             writes=writes,
             blocks=blocks,
-            credits=min(each.credits for each in self.channels[stage]),
+            credits=min(each.credits for each in self.channels[stage] if writes or buffer in each.buffers),
             words=words,
             bytes=size,
             cycles=max(

@@ -63,6 +63,9 @@ class _Walker:
             each.name for each in lowering.function.arrays if each.precision is not Precision.Fp32
         } & self.floats
         self.written = variables.stored(body)
+        unwritten = (each for each in lowering.function.arrays if each.name not in self.written)
+        self.images = {each.name: each.shape for each in unwritten if lowering.function.is_fused}
+        """The shapes of the arrays whose loads may pad them."""
         self.true, self.false = self.values.const(1), self.values.const(0)
         self.items: list[Item] = []
         self.scope: NestLoop | None = None
@@ -81,7 +84,11 @@ class _Walker:
                 return self.variable(env, expression.name, expression.kind)
             case Apply():
                 args = tuple(self.expression(arg, env) for arg in expression.args)
-                return self.values.apply(expression.op, args, expression.span)
+                value = self.values.apply(expression.op, args, expression.span)
+                match expression.args:
+                    case [_, Load(array), Const()] if array in self.images:
+                        return self.values.padded(value, self.images[array])
+                return value
             case Load():
                 return self._load(expression, tuple(self.expression(each, env) for each in expression.index))
 

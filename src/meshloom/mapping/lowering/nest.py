@@ -23,7 +23,8 @@ class NestValue:
     "load" (the array; `args` is the index), "fold" (the operation and the lanes), "instance" (which one `args[0]` is
     taken from).
 
-    `scope` is the innermost loop in which it changes, and `carries` are those that it depends on there.
+    `scope` is the innermost loop in which it changes, and `carries` are those that it depends on there. A load
+    with a `fill` gives that outside its array.
     """
 
     op: str
@@ -34,6 +35,7 @@ class NestValue:
     detail: Any = None
     carries: frozenset["NestCarry"] = frozenset()
     serial: int = field(default_factory=lambda: next(_serials))
+    fill: int | float | None = None
 
     @property
     def constant(self) -> int | float | None:

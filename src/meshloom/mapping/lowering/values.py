@@ -1,6 +1,7 @@
 """Makes values: folds constants, applies identities, and shares what is equal."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from math import isinf
 from typing import Any
 
@@ -8,7 +9,7 @@ from meshloom.analysis.intervals import of_order
 from meshloom.errors import Span
 from meshloom.ir.ops import COMPARISONS, OPS, Kind, for_kind
 from meshloom.mapping.lowering.linear import Forms
-from meshloom.mapping.lowering.nest import NestLoop, NestValue, depth
+from meshloom.mapping.lowering.nest import NestLoop, NestValue, depth, upstream
 
 _NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "or": 0, "xor": 0, "and": -1, "shl": 0, "shr": 0, "div": 1, "floordiv": 1}
 """A second operand that leaves the first as it is."""
@@ -45,6 +46,26 @@ class NestValues:
 
     def argument(self, name: str, kind: Kind) -> NestValue:
         return self.node("argument", (), kind, Span(), name)
+
+    def padded(self, value: NestValue, shape: tuple[int, ...]) -> NestValue:
+        """A select as one load, if it only puts a constant in place of what is outside an array of that shape."""
+        if value.op not in ("select", "fselect") or value.args[1].op != "load" or value.args[2].op != "const":
+            return value
+        (test, load, fill), span = value.args, value.span
+        tests = {each for each in upstream([test], lambda each: each.op in ("and", "le", "lt")) if each.op != "and"}
+        joined = all(
+            arg.op in ("and", "le", "lt") for each in upstream([test], lambda x: x.op == "and") for arg in each.args
+        )
+        bounds = set[NestValue]()
+        for place, size in zip(load.args, shape, strict=True):
+            bounds |= {
+                self.apply("le", (self.const(0), place), span),
+                self.apply("lt", (place, self.const(size)), span),
+            }
+        if not joined or not tests or tests != bounds - {self.const(1)}:
+            return value
+        padded = replace(load, fill=fill.detail, serial=value.serial)
+        return self._shared.setdefault((value,), padded)
 
     def select(self, condition: NestValue, chosen: NestValue, other: NestValue, span: Span) -> NestValue:
         return self.apply(for_kind("select", chosen.kind), (condition, chosen, other), span)

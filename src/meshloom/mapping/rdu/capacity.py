@@ -33,3 +33,8 @@ def free_sites(target: Rdu, options: Options, kind: str) -> int:
     """The units of that kind that are not reserved."""
     graph = target.graph
     return graph.count(kind) - sum(graph.sites[site].kind == kind for site in options.reserved)
+
+
+def is_sketched(target: Rdu) -> bool:
+    """Whether a layer's loops need many streams to keep up with the DRAM, so that it matters how they are cut."""
+    return target.filling_streams() >= 4

@@ -6,13 +6,14 @@ from typing import NamedTuple
 
 from meshloom.ir.graph import Graph, Operation
 from meshloom.ir.tensor import Tensor
+from meshloom.mapping.rdu.capacity import is_sketched
 from meshloom.pipeline.families import family
 from meshloom.pipeline.graphs.residency import SRAM_SHARE
 from meshloom.target.families import AnyTarget
 from meshloom.target.rdu import Rdu
 from meshloom.transform.iterators import rank
 from meshloom.transform.lowering import CalleeForm
-from meshloom.transform.splitting import by_channels, by_lines, split
+from meshloom.transform.splitting import by_blocks, by_channels, by_lines, split
 
 CHUNKS = 2048, 16384
 """The fewest and the most points in one chunk of a split reduction: it pays for a tile, and fits in one."""
@@ -21,6 +22,8 @@ FEW_ROWS_SHARE = 0.25
 FEW_INSTANCES = 6
 """A window takes a memory unit for each tap of its image and of its filter. Where that leaves room for fewer instances,
 the filter's are worth sparing."""
+ABREAST = 4
+"""The terms that a partial sum takes at once, so that its two passes keep up with a stream of 16-bit words."""
 
 
 class GroupForm(NamedTuple):
@@ -35,9 +38,17 @@ def variants(group: Graph, target: AnyTarget) -> list[GroupForm]:
     found = [GroupForm(group, form) for form in family(target).forms(group)]
     if isinstance(target, Rdu) and len(found) > 1 and found[-1].form == "loops":
         scarce = target.pmus < FEW_INSTANCES * 2 * group.operations[0].fold_size
-        found[-1] = GroupForm(by_lines(group) or (by_channels(group) if scarce else None) or group, "loops")
-    if isinstance(target, Rdu) and found[0].form == "loops" and (chunk := _chunk(group, target)):
-        found += [GroupForm(spread, "loops")] if (spread := split(group, chunk)) else []
+        turned = by_channels(group, is_sketched(target)) if scarce or is_sketched(target) else None
+        found[-1] = GroupForm(by_lines(group) or turned or group, "loops")
+    if isinstance(target, Rdu) and found[0].form == "loops":
+        if chunk := _chunk(group, target):
+            found += (
+                [GroupForm(spread, "loops")]
+                if (spread := split(group, chunk, ABREAST if is_sketched(target) else 1))
+                else []
+            )
+        elif is_sketched(target) and (blocks := by_blocks(group)):
+            found.append(GroupForm(blocks, "loops"))
     return found
 
 

@@ -68,6 +68,7 @@ class Assembler:
         self.registers, self.latency = 1, 1
         self._own = {value for send in op.sends for value in send.values}
         self._chains = {buffer.units[-1]: buffer.units for buffer in machine.phase.buffers}
+        self._partners = dict(op.pairs)
         self._indexes: dict[int, RegisterValue] = {}
         self._lanes, self._loop = 1, -1
         self._block(op.body)
@@ -110,9 +111,9 @@ class Assembler:
         made = self.made.get(number)
         if made is None or made.unit != send.unit:
             raise self.machine.starved(pin, "what its route brings is not made by then")
-        hops = self.machine.wiring.farthest(operand.network, driver.pin, self._chains.get(unit, (unit,)))
+        hops = self.machine.wiring.to_cells(operand.network, pin, self._chains.get(unit, (unit,)), self._partners)
         if hops is None:
-            raise self.machine.starved(pin, "its route misses a unit of the buffer")
+            raise self.machine.starved(pin, "its route misses a unit of the buffer or of a pair")
         queued = sum(each in self.made and self.made[each].loop == made.loop for each in send.values[: operand.word])
         return made._replace(ready=made.leaves + hops + queued, lanes=made.lanes if operand.network == "vector" else 1)
 
@@ -164,13 +165,16 @@ class Assembler:
             stages *= (step.lanes - 1).bit_length()
         else:
             lanes = self._lanes if self._lanes > 1 else min((arg.lanes for arg in args if arg.lanes > 1), default=1)
+            if lanes > self.target.pcu.lanes * (1 + (step.unit in self._partners)):
+                raise CheckFailed(f"{self.machine.phase.units[step.unit].name} has no partner for its {lanes} lanes")
             register = self._fresh(lanes)
             self._emit(_opcode(step.op), place, lanes * active, register, *(arg.operand for arg in args))
         self.made[step.id] = RegisterValue(register, lanes, step.unit, step.time + stages, leaves, self._loop)
 
     def _fold(self, fold: Fold, args: list[RegisterValue], place: FaultPlace) -> int:
         """The tree pairs each lane of the lower half with one of the upper."""
-        if not 1 <= fold.lanes <= self.target.pcu.lanes or any(1 < arg.lanes < fold.lanes for arg in args):
+        most = self.target.pcu.lanes * (1 + (fold.unit not in self._partners))
+        if not 1 <= fold.lanes <= most or any(1 < arg.lanes < fold.lanes for arg in args):
             raise CheckFailed(f"a fold of {fold.lanes} lanes gets fewer")
         register, left = self._fresh(fold.lanes), fold.lanes
         self._emit(t.PICK if fold.op == "pick" else t.COPY, place, left, register, *(arg.operand for arg in args))
@@ -192,13 +196,15 @@ class Assembler:
             self._emit(t.WRITE, place, active, 0, *args, row=row, time=step.time)
         else:
             self.made[step.id] = RegisterValue(self._fresh(self._lanes), self._lanes, step.unit, done, done, self._loop)
-            self._emit(t.READ, place, active, self.made[step.id].register, row=row, time=step.time)
+            padding = (step.fill, cells.Immediate(1)) if step.fill else ()
+            args = (self._operand(each, step.unit, None).operand for each in padding)
+            self._emit(t.READ, place, active, self.made[step.id].register, *args, row=row, time=step.time)
 
     def _nest(self, loop: Count | Repeat) -> None:
         width, step, share = (loop.lanes, loop.step, loop.share) if isinstance(loop, Count) else (1, 1, None)
         sequencer, dealt = loop.sequencer, share is None or (share.size > 0 and share.every >= 0)
         if not (
-            1 <= width <= self.target.pcu.lanes and min(width, self._lanes) == 1 and loop.ii > 0 and step and dealt
+            1 <= width <= 2 * self.target.pcu.lanes and min(width, self._lanes) == 1 and loop.ii > 0 and step and dealt
         ):
             raise CheckFailed(f"the counter of the loop at {loop.span} cannot be set as the design asks")
         row, place, outside = len(self.counters), FaultPlace(loop.span, ""), (self._lanes, self._loop)

@@ -135,10 +135,11 @@ def _apart(writer: Operation, read: TensorRead) -> bool:
 
 
 class _Operations:
-    """The values of a run's operations. A reduction is a fold if the loops have one of its shape, else written out."""
+    """The values of a run's operations. A reduction is a fold if the loops have one of its shape, else written out.
+    A fold may leave its last iterator to be written out."""
 
     def __init__(
-        self, run: Sequence[Operation], tensors: dict[str, Tensor], values: LinearValues, folds: set[Sizes]
+        self, run: Sequence[Operation], tensors: dict[str, Tensor], values: LinearValues, folds: set[tuple[int, Sizes]]
     ) -> None:
         self.run, self.tensors, self.values, self.folds = run, tensors, values, folds
         self.forwards_narrow = False
@@ -160,13 +161,19 @@ class _Operations:
         rows, sizes = operation.iterators.count("parallel"), operation.sizes
         if rows == len(sizes):
             return self._body(number, point)
-        if "scan" in operation.iterators or sizes in self.folds:
-            term = self._body(
-                number, (*point[:rows], *(values.counter(at, sizes[at]) for at in range(rows, len(sizes))))
-            )
+        shapes = [sizes, sizes[:-1]] if len(sizes) - rows > 1 and not values.ordered else [sizes]
+        looped = sizes if "scan" in operation.iterators else next((x for x in shapes if (rows, x) in self.folds), None)
+        if looped:
+            counters = (values.counter(at, sizes[at]) for at in range(rows, len(looped)))
+            term = self._written_out(number, (*point[:rows], *counters))
             bits = max(32, self.tensors[operation.result.tensor].precision.bits)
             start = {**IDENTITIES, "max": -(2 ** (bits - 1)), "min": 2 ** (bits - 1) - 1}[operation.combiner]
-            return values.make("fold", operation.combiner, values.constant(start), rows, len(point), sizes, term)
+            return values.make("fold", operation.combiner, values.constant(start), rows, len(point), looped, term)
+        return self._written_out(number, point)
+
+    def _written_out(self, number: int, point: Sizes) -> int:
+        operation, values = self.run[number], self.values
+        rows, sizes = len(point), operation.sizes
         require(prod(sizes[rows:]) <= MAX_WRITTEN_OUT, f"no loop reduces into {operation.result.tensor}")
         columns = product(*([values.constant(each) for each in range(size)] for size in sizes[rows:]))
         terms = (self._body(number, (*point, *column)) for column in columns)
@@ -229,7 +236,8 @@ class _Loops:
         self.scalars = {scalar.name for scalar in function.scalars}
         self.known = {name: values.make("scalar", name) for name in self.scalars}
         self.stores: dict[str, _Stored] = {}
-        self.folds: set[Sizes] = set()
+        self.folds: set[tuple[int, Sizes]] = set()
+        """The loops round each fold, and the sizes of those and its own."""
 
     def run(self, statement: Stmt, sizes: Sizes) -> None:
         match statement:
@@ -287,7 +295,7 @@ class _Loops:
             match last:
                 case Assign(value=Apply(op, (Var(first), term))) if last is step and first == name:
                     total = self.values.make("fold", op, start, rows, seen, sizes, self._value(term))
-                    self.folds.add(sizes)
+                    self.folds.add((rows, sizes))
                 case _:
                     raise Refuted(f"the loop over {loop.var} does more to {name} than to combine it")
         if isinstance(scanned, Store):

@@ -2,12 +2,14 @@
 combines its results are taken together."""
 
 from collections.abc import Iterator, Sequence
+from math import prod
 
 from msgspec import msgpack
 from msgspec.structs import replace
 
+from meshloom.ir import walk
 from meshloom.ir.graph import Call, Graph, Operation
-from meshloom.ir.layout import Digit
+from meshloom.ir.layout import Digit, Layout, dense
 from meshloom.ir.ops import OPS
 from meshloom.ir.rewrites import Rewrite
 from meshloom.ir.tensor import Tensor
@@ -46,7 +48,9 @@ def _check_group(old: Graph, new: Graph, ordered: bool, findings: Findings) -> N
         numbers[name] = numbers[next(alike, name)]
         made.append((operation, form))
     names = {name: name for name, each in theirs.items() if each.role == "input"}
-    for operation in _joined(with_one_centre(_assigned_once(new), ours), ours, ordered, findings):
+    for operation in _joined(
+        with_one_centre(_without_broadcasts(_assigned_once(new), ours, theirs), ours), ours, ordered, findings
+    ):
         name, tensor = operation.result.tensor, ours[operation.result.tensor]
         require(names.keys() >= set(operation.sources), f"{name} is made from a tensor that has no value")
         form = canonical(operation, names | {name: ""}, ordered)
@@ -81,6 +85,48 @@ def _assigned_once(group: Graph) -> list[Operation]:
         require(operation.result.tensor not in seen, f"{operation.result.tensor} is updated in place")
         seen.add(operation.result.tensor)
     return operations
+
+
+def _without_broadcasts(
+    operations: list[Operation], ours: dict[str, Tensor], theirs: dict[str, Tensor]
+) -> list[Operation]:
+    """Where a new tensor only repeats the values of another, its readers read that one."""
+    copies, found = dict[str, tuple[Layout, Sequence[int]]](), []
+    for operation in operations:
+        name, read = operation.result.tensor, copied(operation)
+        if read and name not in theirs and not operation.combiner and not read.layout.borders:
+            whole = operation.result == dense(name, operation.sizes) and prod(operation.sizes) == ours[name].size
+            require(whole and ours[name].precision == ours[read.layout.tensor].precision, f"{name} is no plain copy")
+            copies[name] = read.layout, operation.sizes
+            continue
+        for number, name in enumerate(each.layout.tensor for each in operation.reads):
+            if name in copies:
+                operation = _reading_through(operation, number, *copies[name])
+        found.append(operation)
+    return found
+
+
+def _reading_through(operation: Operation, number: int, source: Layout, sizes: Sequence[int]) -> Operation:
+    """The iterators that walk a copy, once and in order, become the copy's own."""
+    read = operation.reads[number]
+    moving = [at for at, (digit,) in enumerate(read.layout.axes) if digit.stride]
+    first, stop = min(moving, default=0), max(moving, default=0) + 1
+    counts = any(name.startswith("#") for name in walk.reads(*(step.value for step in operation.body)))
+    fault = f"{read.layout.tensor} is a copy, and is not read in its own order"
+    require(not (counts or read.lookup or read.layout.offset or read.layout.borders), fault)
+    own = dense("", tuple(sizes)).axes
+    if read.layout.axes[first:stop] == ((Digit(prod(sizes), 1),),):
+
+        def cut(layout: Layout) -> Layout:
+            pieces = ((layout.axes[first][0].scaled(digit.size, digit.stride),) for (digit,) in own)
+            return replace(layout, axes=(*layout.axes[:first], *pieces, *layout.axes[first + 1 :]))
+
+        kinds = operation.iterators[:first] + operation.iterators[first:stop] * len(sizes) + operation.iterators[stop:]
+        operation, stop = replace(operation.with_layouts(cut), iterators=kinds), first + len(sizes)
+    axes = operation.reads[number].layout.axes
+    require(axes[first:stop] == own, fault)
+    through = replace(read, layout=replace(source, axes=axes[:first] + source.axes + axes[stop:]))
+    return replace(operation, reads=(*operation.reads[:number], through, *operation.reads[number + 1 :]))
 
 
 def _joined(

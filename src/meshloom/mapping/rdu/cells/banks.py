@@ -13,8 +13,8 @@ from meshloom.mapping.rdu.cells.partition import Partition
 _SKEWS = (1, 0, 2, 3)
 _SKEWED_AXES = 3
 
-_LaneWalk = tuple[tuple[int | None, ...], int, int]
-"""An access's lane strides, its lanes, and the banks."""
+_LaneWalk = tuple[tuple[int | None, ...], int, int, int]
+"""An access's lane strides, its lanes, the banks, and the words of a vector."""
 
 
 def lane_strides(access: NestAccess, partition: Partition) -> list[int | None]:
@@ -37,19 +37,23 @@ def bank_cycles(access: NestAccess, partition: Partition, skew: tuple[int, ...],
 def _walk(access: NestAccess, partition: Partition, precision: Precision) -> _LaneWalk:
     loop = partition.laned(access.item.scope)
     banks = min(partition.target.bank_words(precision), partition.target.pmu.banks)
-    return tuple(lane_strides(access, partition)), 1 if loop is None else partition.lanes[loop.number], banks
+    lanes = 1 if loop is None else partition.lanes[loop.number]
+    return tuple(lane_strides(access, partition)), lanes, banks, partition.target.move_lanes(precision)
 
 
 def _cycles(walk: _LaneWalk, skew: tuple[int, ...]) -> int:
-    strides, lanes, banks = walk
+    strides, lanes, banks, vector = walk
     if set(strides) <= {0}:
         return 1
+    if strides[-1] == 1 and set(strides[:-1]) <= {0}:
+        return ceil(lanes / vector)
     counted = [
         (stride, each) for stride, each in zip(reversed(strides), reversed(skew or (1, 1)), strict=False) if each
     ]
     if any(stride is None for stride, _ in counted):
         return lanes
-    return ceil(lanes * gcd(sum((stride or 0) * each for stride, each in counted), banks) / banks)
+    meeting = gcd(sum((stride or 0) * each for stride, each in counted), banks)
+    return ceil(max(lanes / vector, lanes * meeting / banks))
 
 
 @by_identity(16)

@@ -38,8 +38,11 @@ class Datapath:
         """Memory units whose write port the cells share with a move."""
         self.sequencers: dict[NestLoop, Sequencer] = {}
         self.pcu: dict[Item, int] = {}
+        self.partners: dict[int, int] = {}
         for number, group in enumerate(partition.groups):
-            self.pcu |= dict.fromkeys(group, self.unit(f"pcu{number}", "pcu"))
+            self.pcu |= dict.fromkeys(group, unit := self.unit(f"pcu{number}", "pcu"))
+            if partition.is_paired(group):
+                self.partners[unit] = self.unit(f"pcu{number}.upper", "pcu")
         made = [item for item in walk_steps(partition) if isinstance(item, NestValue)]
         held = [value for carry in partition.carries.values() for value in (carry.value, carry.final)]
         self.ids = {value: next(ids) for value in (*made, *held)}
@@ -75,6 +78,7 @@ class Datapath:
 
     def connect(self, wires: Wires) -> None:
         """Adds the sequencers, inner ones first, and asks for every value that crosses units."""
+        wires.partners |= self.partners
         for number, group in reversed(list(enumerate(self.partition.steered))):
             inside = (item for loop in group for item in walk_steps(self.partition, loop))
             followers = dict.fromkeys(unit for item in inside for unit in self.listeners(item))

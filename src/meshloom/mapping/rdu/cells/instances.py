@@ -1,5 +1,6 @@
 """An instance of a phase's cells, and the waits and signals round a stage's tiles."""
 
+from collections import defaultdict
 from dataclasses import dataclass, field
 
 from meshloom.design.program import Loop, Op, Signal, Wait
@@ -7,34 +8,29 @@ from meshloom.mapping.rdu.cells import tiling
 from meshloom.mapping.rdu.cells.datapath import Datapath
 
 
-@dataclass
 class Handshakes:
-    """What a stage does before and after all its tiles, and round each of them."""
+    """What a stage does `before` and `after` the rest, inside so many of its tiles' counters."""
 
-    first: list[Op] = field(default_factory=list)
-    before: list[Op] = field(default_factory=list)
-    after: list[Op] = field(default_factory=list)
-    last: list[Op] = field(default_factory=list)
+    def __init__(self) -> None:
+        self.before, self.after = defaultdict[int, list[Op]](list), defaultdict[int, list[Op]](list)
 
-    def add(self, channel: int, reads: bool, per_tile: bool) -> None:
-        wait, signal = (
-            (Wait(channel, "token"), Signal(channel, "credit"))
-            if reads
-            else (Wait(channel, "credit"), Signal(channel, "token"))
-        )
-        (self.before if per_tile else self.first).append(wait)
-        (self.after if per_tile else self.last).append(signal)
+    def add(self, channel: int, reads: bool, depth: int) -> None:
+        self.before[depth].append(Wait(channel, "token" if reads else "credit"))
+        self.after[depth].append(Signal(channel, "credit" if reads else "token"))
 
-    def program(self, work: Op, counts: list[int]) -> list[Op]:
-        body = [*self.before, work, *self.after]
+    def program(self, work: list[Op], counts: list[int]) -> list[Op]:
+        body = [*self.before[len(counts)], *work, *self.after[len(counts)]]
         for level in reversed(range(len(counts))):
-            body = [Loop(tiling.counter(level), counts[level], tuple(body))]
-        return [*self.first, *body, *self.last]
+            body = [*self.before[level], Loop(tiling.counter(level), counts[level], tuple(body)), *self.after[level]]
+        return body
 
 
-@dataclass
+@dataclass(eq=False)
 class Instance:
+    """`pools` are the memory units that its pooled buffers share."""
+
     stage: int
     path: Datapath
     tiles: tiling.InstanceTiles
     handshakes: Handshakes = field(default_factory=Handshakes)
+    pools: dict[str, int] = field(default_factory=dict)

@@ -18,12 +18,13 @@ from meshloom.mapping.builder import PhaseBuilder
 from meshloom.mapping.lowering.dependence import hindrance
 from meshloom.mapping.lowering.nest import NestLoop, loops
 from meshloom.mapping.rdu.cells import records, tiling
+from meshloom.mapping.rdu.cells.boxes import COMPUTE, STORE
 from meshloom.mapping.rdu.cells.datapath import Datapath, walk_steps
 from meshloom.mapping.rdu.cells.instances import Instance
 from meshloom.mapping.rdu.cells.modulo_schedule import HopCounts, Timetable
 from meshloom.mapping.rdu.cells.plan import Plan
 from meshloom.mapping.rdu.cells.storage import ArrayStorage
-from meshloom.mapping.rdu.cells.streams import COMPUTE, STORE, Stream, attach_direct, share_home
+from meshloom.mapping.rdu.cells.streams import attach_direct, connect_storages
 from meshloom.mapping.rdu.cells.wires import Wires
 from meshloom.mapping.rdu.homes import Homes
 from meshloom.mapping.rdu.layout import deepen, lay_out
@@ -43,14 +44,14 @@ class Netlist:
         on_chip = {each.name: self.homes.buffer(each) for each in self.problem.tensors.values() if each.tier == "sram"}
         self.wires, ids = Wires(), count()
         contiguous = any(each.halo or (each.per_tile and each.array.name in on_chip) for each in plan.storages)
+        contiguous |= bool(choice.pools)
         self.instances: list[Instance] = []
         for number in range(choice.par):
             name = f"compute{number}" if choice.par > 1 else "compute"
             path = Datapath(name, plan.partition, self.builder, ids, [])
             tiles = tiling.tiles_of(plan.levels, plan.ways, number, contiguous)
             self.instances.append(Instance(self.builder.stage(name, "pcu", COMPUTE), path, tiles))
-        for number, storage in enumerate(plan.storages):
-            self._store(storage, number)
+        connect_storages(plan, self.homes, self.instances)
         self.join = None
         if plan.cells.join:
             path = Datapath("join", plan.cells.join, self.builder, ids, [instance.path for instance in self.instances])
@@ -69,22 +70,6 @@ class Netlist:
         places = (place for each in self.instances for own in each.path.places.values() for place in own)
         return next((place.access.array for place in places if unit in place.chain), None)
 
-    def _store(self, storage: ArrayStorage, number: int) -> None:
-        name = storage.array.name
-        name += f".{number}" if sum(other.array is storage.array for other in self.plan.storages) > 1 else ""
-        if storage.box is None:
-            for instance in self.instances:
-                attach_direct(storage, instance.path, self.builder)
-        elif storage.per_tile and len(self.instances) > 1:
-            places = enumerate(self.instances)
-            streams = [Stream(self.plan, self.homes, storage, f"{name}[{at}]", [instance]) for at, instance in places]
-            if self.problem.tensors[storage.array.name].tier == "sram":
-                share_home(streams)
-            for stream in streams:
-                stream.build()
-        else:
-            Stream(self.plan, self.homes, storage, name, self.instances).build()
-
     def _await_results(self, join: Instance) -> None:
         """Each instance's token runs beside the first result that the join takes from it."""
         ends: dict[int, tuple[int, int]] = {}
@@ -99,8 +84,8 @@ class Netlist:
             token = len(self.builder.nets)
             self.builder.channels.append(Channel(name, instance.stage, (join.stage,), (), spanned, token))
             self.builder.net(f"{name}.token", source, [sink], "scalar")
-            instance.handshakes.last.append(Signal(channel, "token"))
-            join.handshakes.first.append(Wait(channel, "token"))
+            instance.handshakes.after[0].append(Signal(channel, "token"))
+            join.handshakes.before[0].append(Wait(channel, "token"))
 
     def guessed(self) -> PhaseModel:
         phase = self._timed(
@@ -123,7 +108,7 @@ class Netlist:
         placed = lay_out(guess.phase, target, replace(options, seed=options.seed ^ attempt))
         wiring = Wiring(placed, target.graph)
         distances = HopCounts(
-            lambda network, pin: wiring.drivers[network][pin].hops,
+            lambda network, pin: wiring.to_cells(network, pin, (pin.unit,), self.wires.partners) or 0,
             lambda net: wiring.hops[net] or 0,
             lambda chain: wiring.along(chain) or 0,
         )
@@ -144,7 +129,7 @@ class Netlist:
             outputs = plan.cells.outputs if stage is self.join or not plan.tops else {}
             shares = self._shares(stage, number)
             compute = records.compute(tables[-1], self.wires, shares, outputs, problem.width, plan.cells.nest.fixed)
-            self.builder.program(stage.stage, stage.handshakes.program(compute, stage.tiles.counts), stage.path.units)
+            self.builder.program(stage.stage, stage.handshakes.program([compute], stage.tiles.counts), stage.path.units)
         return self.builder.finish(self._schedule(tables[: len(self.instances)]))
 
     def _shares(self, instance: Instance, number: int) -> dict[NestLoop, Share]:

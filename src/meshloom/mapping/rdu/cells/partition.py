@@ -73,7 +73,7 @@ class Partition:
         self.scopes = {item: scope for scope, items in self.steps.items() for item in items}
         self.groups: list[list[StagedItem]] = []
         self.stage: dict[StagedItem, int] = {}
-        self._wide: dict[NestValue, bool] = {}
+        self._lanes_of: dict[NestValue, int] = {}
         self._readers: dict[NestValue, list[Item]] = defaultdict(list)
         for item in self.scopes:
             for value in self.reads(item):
@@ -129,16 +129,25 @@ class Partition:
         """The loop, at or outside `scope`, that has lanes."""
         return next((loop for loop in around(scope) if self.lanes.get(loop.number, 1) > 1), None)
 
-    def has_lanes(self, value: NestValue) -> bool:
-        if value not in self._wide:
-            inside = self.laned(value.detail.loop if value.op == "final" else value.scope) is not None
-            passes = is_work(value) and value.op != "fold"
-            self._wide[value] = inside or (passes and any(map(self.has_lanes, self.order.reads(value))))
-        return self._wide[value]
+    def lanes_of(self, value: NestValue) -> int:
+        if value not in self._lanes_of:
+            loop = self.laned(value.detail.loop if value.op == "final" else value.scope)
+            passed = self.order.reads(value) if not loop and is_work(value) and value.op != "fold" else ()
+            self._lanes_of[value] = self.lanes[loop.number] if loop else max(map(self.lanes_of, passed), default=1)
+        return self._lanes_of[value]
+
+    def is_paired(self, group: list[StagedItem]) -> bool:
+        """Whether it has more lanes than one unit."""
+        return any(self._overflows(work if isinstance(work, NestValue) else work.condition) for work in group)
+
+    def _overflows(self, value: NestValue) -> bool:
+        return self.lanes_of(value) > self.target.pcu.lanes
 
     def network(self, value: NestValue, reader: Item) -> str:
         """Operands stream on the vector network. The scalar one takes single words that steer, or are held."""
-        if self.has_lanes(value) or (isinstance(reader, Put) and self.order.delivered(reader, reader.value) is value):
+        if self.lanes_of(value) > 1 or (
+            isinstance(reader, Put) and self.order.delivered(reader, reader.value) is value
+        ):
             return "vector"
         streams = value.op not in CELL_FREE and value.scope is self.scopes[reader] and value.scope is not None
         return "vector" if streams and is_work(reader) else "scalar"
@@ -242,6 +251,10 @@ class Partition:
             (value, self.network(value, work)) for work in group for value in self.reads(work) if value not in made
         }
         vectors = [value for value, network in inputs if network == "vector"]
+        if not self.is_paired(group):
+            vectors += filter(self._overflows, list(vectors))
+        elif any(isinstance(work, NestValue) and work.op == "fold" for work in group):
+            return False
         # The token of another stage comes in beside its value.
         scalars = sum(1 + (value.op == "instance") for value, network in inputs if network == "scalar")
         outside = {value: [each for each in self._readers[value] if each not in group] for value in made}
@@ -252,6 +265,6 @@ class Partition:
             later = {value for work in group[size:] for value in self.reads(work)}
             leaves = [work for work in group[:size] if isinstance(work, NestValue) and work not in self.carries]
             live = sum(value in later or bool(outside[value]) or not self._readers[value] for value in leaves)
-            if live + len(later.intersection(vectors)) + len(carries) > pcu.registers:
+            if live + sum(value in later for value in vectors) + len(carries) > pcu.registers:
                 return False
         return True

@@ -101,6 +101,8 @@ class PassageCells:
         """An access that is sure to happen, and sure to leave its array, need not wait for a run to say so."""
         forms = self._problem.forms
         for access in self.found + self.joined:
+            if isinstance(access.item, NestValue) and access.item.fill is not None:
+                continue
             for form, size in zip(access.index, self._problem.arrays[access.array].shape, strict=True):
                 low, high = forms.interval(form)
                 if access.item in self.needed and on_indexes(form) and (low < 0 or high >= size):

@@ -37,7 +37,7 @@ class Phases:
             apart = self._search(last.passage.stop, end, last.after)
             together = self._search(last.passage.start, end, last.passage.env)
             switch = 0 if last.empty or apart.empty else self.problem.target.timing.reconfigure_cycles
-            if inf > together.cost <= last.cost + switch + apart.cost:
+            if together.least <= (bar := last.cost + switch + apart.cost) and inf > together.cost <= bar:
                 searches[-1] = together
             else:
                 searches.append(apart)

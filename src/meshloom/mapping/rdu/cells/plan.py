@@ -5,11 +5,12 @@ from math import prod
 
 from meshloom.analysis import variables
 from meshloom.errors import Refused, exhausted
-from meshloom.mapping.lowering.dependence import Hindrance, NestAccess, carry_hindrance
+from meshloom.ir.rounding import ceil_div
+from meshloom.mapping.lowering.dependence import Hindrance, carry_hindrance
 from meshloom.mapping.rdu.cells import lower_bounds, relays, tiling
 from meshloom.mapping.rdu.cells.passages import Passage, kept_in_order
 from meshloom.mapping.rdu.cells.problem import CellsProblem
-from meshloom.mapping.rdu.cells.storage import ArrayStorage, Rules, arrange
+from meshloom.mapping.rdu.cells.storage import ArrayStorage, Rules, arrange, own_accesses
 
 MAX_COPIES = 16
 MAX_TILES = 2**22
@@ -32,6 +33,10 @@ class Choice:
     relayed: relays.Relays = field(default_factory=dict)
     copied_in_recurrences: bool = False
     ways: tuple[int, ...] = ()
+    apart: frozenset[str] = frozenset()
+    """The arrays of which each line of a window has its own buffers."""
+    pools: int = 0
+    """The memory units of an instance that its small, seldom used buffers share."""
 
 
 class Plan:
@@ -42,6 +47,8 @@ class Plan:
         )
         self.tops, self.partition, self.found, self.joined = cells.tops, cells.partition, cells.found, cells.joined
         self.levels = self._levels()
+        splits = self._splits()
+        self.ways = splits[0] if splits else [1] * len(self.levels)
         later = variables.loaded(problem.function.body[passage.stop :])
         dead = [name for name in problem.arrays if name not in later and not problem.seen(name)]
         self.rules = Rules(
@@ -55,12 +62,16 @@ class Plan:
             choice.copied_in_recurrences,
             problem.halo_slots,
             problem.function.is_fused,
+            [ceil_div(level.chunks, ways) for level, ways in zip(self.levels, self.ways, strict=True)],
+            {name: tensor.tier for name, tensor in problem.tensors.items()},
+            choice.apart,
+            choice.pools,
         )
         self.storages, hindrance = arrange(self.found, problem.arrays, self.rules)
         self.hindrance = next(filter(None, [*map(carry_hindrance, self.tops), hindrance]), None)
         self._check_order(hindrance)
         self._check_places()
-        self.ways = self._ways()
+        self._check_tiles(splits)
 
     @property
     def is_buffered(self) -> bool:
@@ -109,16 +120,19 @@ class Plan:
                 size = int(tiling.words(box) * array.precision.bytes) * (1 + tiling.moves(box))
                 raise exhausted(f"the tile of {array.name}", "PMU bytes", size, self.problem.target.pmu.bytes)
 
-    def _ways(self) -> list[int]:
-        """Instances that were asked for go to the outer loop, and others wherever they share the tiles most evenly."""
+    def _splits(self) -> list[list[int]]:
+        """The best first. Instances that were asked for go to the outer loop, and others wherever they share the tiles
+        most evenly."""
+        found = tiling.pinned_splits(self.levels, self.choice.par, self.choice.ways) if self.levels else [[]]
+        return found if self.problem.options.par else sorted(found, key=lambda ways: tiling.rounds(self.levels, ways))
+
+    def _check_tiles(self, splits: list[list[int]]) -> None:
         if (tiles := prod(level.chunks for level in self.levels)) > MAX_TILES:
             raise exhausted(f"the loop at {self.tops[0].span}", "tiles", tiles, MAX_TILES)
-        found = tiling.pinned_splits(self.levels, self.choice.par, self.choice.ways) if self.levels else [[]]
-        if not found:
+        if not splits:
             raise Refused(
                 f"{self.choice.par} instances cannot share the {tiles} tiles of the loop at {self.tops[0].span}"
             )
-        return found[0] if self.problem.options.par else min(found, key=lambda ways: tiling.rounds(self.levels, ways))
 
     def compulsory(self, writes: bool) -> dict[str, int]:
         """Elements of each array that any design must read, or write."""
@@ -132,7 +146,3 @@ class Plan:
             if counts and access.writes == writes and access.item in self.cells.needed:
                 found[array.name] = max(lower_bounds.moved_elements(problem, access), found.get(array.name, 0))
         return {name: count for name, count in found.items() if count}
-
-
-def own_accesses(storage: ArrayStorage) -> list[NestAccess]:
-    return [*(load for loads in storage.copies for load in loads), *storage.stores]

@@ -29,6 +29,7 @@ def compute(
         tuple(path.views),
         tuple(cells.Output(name, outputs[name].kind, cells.Local(at.id), at.unit) for name, at in sources.items()),
         fixed,
+        tuple(path.partners.items()),
     )
 
 
@@ -73,7 +74,8 @@ class _StepWriter:
         time = self.table.time[item, unit]
         index = tuple(self.linear(each, item, unit) for each in (item.index if isinstance(item, Put) else item.args))
         if isinstance(item, NestValue):
-            return cells.Read(self.path.ids[item], view, index, unit, time, item.span)
+            fill = None if item.fill is None else cells.Immediate(item.fill)
+            return cells.Read(self.path.ids[item], view, index, unit, time, item.span, fill)
         value, guard = (self.operand(each, item, unit) for each in (item.value, item.guard))
         return cells.Write(view, index, value, guard, unit, time, item.span)
 

@@ -3,7 +3,8 @@
 from collections import Counter
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
-from itertools import accumulate
+from functools import partial
+from itertools import accumulate, islice
 from math import ceil, inf, prod
 from operator import attrgetter
 from typing import NamedTuple
@@ -17,7 +18,8 @@ from meshloom.mapping.lowering.dependence import accesses, carry_hindrance, hind
 from meshloom.mapping.lowering.linear import on_indexes
 from meshloom.mapping.lowering.nest import NestLoop, around, depth, loops
 from meshloom.mapping.lowering.order import Ordered
-from meshloom.mapping.rdu.cells import lower_bounds, relays, tiling
+from meshloom.mapping.rdu.capacity import is_sketched
+from meshloom.mapping.rdu.cells import lower_bounds, relays, sketch, tiling
 from meshloom.mapping.rdu.cells.netlist import Netlist
 from meshloom.mapping.rdu.cells.passages import Passage
 from meshloom.mapping.rdu.cells.pins import Pins, lane_obstacle
@@ -35,6 +37,7 @@ UNIT_COST, DIRECT_LOAD_COST, DIRECT_STORE_COST = 0.0005, 0.15, 0.04
 """What the ranking adds for each unit, and for streaming with no buffer to ride out the DRAM's stalls. Nothing waits
 for a store, so that costs less."""
 GOOD_ENOUGH = 1.06
+CLOSE, NARROWER = 1.1, 0.75
 SHORT_PHASE, NEAR_ENOUGH = 10_000, 1.25
 """Loops are not worth transforming in a phase of fewer cycles, nor in one this near to its arrays' time in the DRAM."""
 
@@ -45,6 +48,10 @@ class Candidate(NamedTuple):
 
     @property
     def cost(self) -> float:
+        if self.netlist.plan.choice.pools and self.netlist.plan.is_buffered:
+            return self.model.cycles * (
+                1 + sketch.SITES_COST * len(self.model.phase.units) / self.model.target.mesh.size
+            )
         unbuffered = (each for each in self.netlist.plan.storages if each.box is None)
         risk = max((DIRECT_LOAD_COST if any(each.copies) else DIRECT_STORE_COST for each in unbuffered), default=0)
         return self.model.cycles * (1 + UNIT_COST * len(self.model.phase.units) + risk)
@@ -94,6 +101,13 @@ class PlanSearch:
         return self._ranking().cost
 
     @property
+    def least(self) -> float:
+        """A bound on its cost, with no search. Loops over arrays that cannot be cut into tiles have one instance."""
+        counts = (self.problem.trip_counts.of(loop.number) for loop in loops(self.nest.body))
+        trips = max((each.total() for each in counts if each.counted == "bounds"), default=0)
+        return trips / self.problem.lanes / 2 if self.found and not self.chain else 0
+
+    @property
     def is_slow(self) -> bool:
         return self._ranking().is_slow
 
@@ -111,6 +125,8 @@ class PlanSearch:
         self._is_searched = True
         try:
             self.pins.check()
+            if self._sketch(ROOM):
+                return
             self._search()
             self._stream_ends()
         except Refused as refusal:
@@ -130,7 +146,10 @@ class PlanSearch:
             except Refused as failure:
                 self.refusal = failure
                 narrowed = f"{len(best.model.phase.units)} units did not route ({'; '.join(failure.missing)})"
-                if choice.par > 1 and not self.pins.par:
+                if choice.pools and choice.par > 1:
+                    self.candidates.clear()
+                    self._sketch(NARROWER * self._share(best))
+                elif choice.par > 1 and not self.pins.par:
                     self._try(self.sizes.widened(choice, choice.par * 3 // 4))
                 elif (copies := best.netlist.plan.most_copies) > 1:
                     self._try(replace(choice, copies=copies // 2))
@@ -140,6 +159,67 @@ class PlanSearch:
             return structs.replace(phase.rescheduled(schedule), narrowed=narrowed)
         assert self.refusal
         raise self.refusal
+
+    def _sketch(self, room: float) -> bool:
+        """Tries what the rough model likes best within that share of the free sites. False if it has no say."""
+        problem, found = self.problem, list[sketch.Sketch]()
+        regular = all(on_indexes(form) for access in self.found for form in access.index)
+        is_free = problem.function.is_fused and not (problem.options.pins_loops or problem.options.ordered_floats)
+        if not (is_free and regular and self.chain and len(self.tops) == 1) or not is_sketched(problem.target):
+            return False
+        free = {kind: count * (1 if kind == "ag" else room) for kind, count in self._free_sites().items()}
+        base = Choice({}, (self.tops[0].number,), (1,) * min(len(self.chain), sketch.MAX_LEVELS), pools=1)
+        for lanes in self._sketched_lanes():
+            try:
+                plans = [Plan(problem, self.passage, replace(base, lanes=lanes))]
+                if windows := frozenset(filter(partial(self._has_lines, plans[0]), problem.arrays)):
+                    plans.append(Plan(problem, self.passage, replace(plans[0].choice, apart=windows)))
+            except Refused:
+                continue
+            if all(map(sketch.is_plain, plans)):
+                found += sketch.Sketcher(plans, free).best()
+        found.sort(key=_COST)
+        for each in found:
+            if not self.candidates or each.cost < CLOSE * found[0].cost:
+                self._fitted(each.choice)
+        return bool(self.candidates)
+
+    def _has_lines(self, plan: Plan, array: str) -> bool:
+        """Whether its loads come often, from several lines."""
+        loads = (
+            load
+            for each in plan.storages
+            if each.array.name == array and not each.pools
+            for own in each.copies
+            for load in own
+        )
+        return len({load.index[0].const for load in loads if len(load.index) > 1}) > 1
+
+    def _sketched_lanes(self) -> list[dict[int, int]]:
+        """Lanes along the last axis of the largest array, if any fill a unit: on pairs of units, if a vector has the
+        words for both. Otherwise those that are widest."""
+        problem, choices = self.problem, list(islice(self._lane_choices(), 4))
+        largest = max(self.found, key=lambda access: problem.tensors[access.array].size)
+        along = {term.detail.number for term, step in largest.index[-1].terms if step == 1}
+        lengths = {loop.number: problem.trip_counts.of(loop.number).longest for loop in loops(self.nest.body)}
+        for lanes in choices:
+            if along & lanes.keys() and min(lanes.values()) == problem.lanes:
+                most = min(2 * problem.lanes, problem.target.move_lanes(problem.arrays[largest.array].precision))
+                paired = {loop: min(most, lengths[loop]) for loop in lanes}
+                return [paired if problem.lanes == problem.target.pcu.lanes < most else lanes]
+        widest = max(min(lanes.values(), default=1) for lanes in choices)
+        return [lanes for lanes in choices if 2 * min(lanes.values(), default=1) > widest]
+
+    def _free_sites(self) -> dict[str, int]:
+        graph, homes = self.problem.target.graph, self.problem.homes.sites
+        taken = Counter(graph.sites[site].kind for site in self.problem.options.reserved)
+        taken["pmu"] += sum(len(homes.get(name, ())) for name in self.problem.tensors)
+        return {kind: graph.count(kind) - taken[kind] for kind in ("pcu", "pmu", "ag")}
+
+    def _share(self, candidate: Candidate) -> float:
+        """Of the free compute units or memory units, whichever is more."""
+        used, free = Counter(unit.kind for unit in candidate.model.phase.units if unit.site < 0), self._free_sites()
+        return max(used[kind] / free[kind] for kind in ("pcu", "pmu"))
 
     def _search(self) -> None:
         pinned = bool(self.tops and (self.problem.tile or (self.pins.par or 1) > 1))
@@ -236,10 +316,9 @@ class PlanSearch:
         """How many such instances the chip is likely to route. They share the homes, and the loads that do not move."""
         used = Counter(unit.kind for unit in single.model.phase.units)
         shared = Counter(ag=sum(not each.per_tile and each.box is not None for each in single.netlist.plan.storages))
-        graph, homes = self.problem.target.graph, self.problem.homes.sites
-        shared["pmu"] = sum(len(homes.get(name, ())) for name in self.problem.tensors)
-        taken = shared + Counter(graph.sites[site].kind for site in self.problem.options.reserved)
-        fitting = {kind: (graph.count(kind) - taken[kind]) / count for kind, count in (used - shared).items()}
+        free, homes = self._free_sites(), self.problem.homes.sites
+        used["pmu"] -= sum(len(homes.get(name, ())) for name in self.problem.tensors)
+        fitting = {kind: (free[kind] - shared[kind]) / count for kind, count in (used - shared).items()}
         room = int(ROOM * min(fitting.values()))
         if self.problem.options.tentative:  # between homes, the address generators move little
             room = min(int(x if kind == "ag" else min(x, ceil(ROOM * x))) for kind, x in fitting.items())

@@ -1,8 +1,9 @@
 """Where each access of a phase finds its array: in buffers, a tile at a time or whole, or in DRAM."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import groupby
 from math import ceil, prod
 
 from meshloom.ir.function import ArrayVar
@@ -10,6 +11,7 @@ from meshloom.mapping.lowering.dependence import Hindrance, NestAccess, distance
 from meshloom.mapping.lowering.linear import Forms
 from meshloom.mapping.lowering.nest import NestLoop, Put, around
 from meshloom.mapping.rdu.cells.tiling import (
+    Extent,
     Level,
     TileFootprint,
     fills_its_box,
@@ -22,6 +24,8 @@ from meshloom.mapping.rdu.cells.tiling import (
 )
 from meshloom.target.rdu import Rdu
 
+MAX_POOLED = 8
+
 
 @dataclass
 class ArrayStorage:
@@ -30,6 +34,8 @@ class ArrayStorage:
     Each list of `copies` is the loads that share one buffer, so that others need not wait for its banks. `stores`
     go to a further buffer if it `drains` to `window` of the array, and to the copies too if those are `coherent`.
     `fills_copies` and `fills_drain` say which are loaded first. A line buffer keeps `halo` rows for the next tile.
+    A buffer is filled or drained whenever one of the first `depth` levels steps. `pools` name the memory unit of each
+    buffer, if it shares that with others.
     """
 
     array: ArrayVar
@@ -42,6 +48,8 @@ class ArrayStorage:
     fills_drain: bool = False
     window: TileFootprint = ()
     halo: int = 0
+    depth: int = 0
+    pools: list[str] = field(default_factory=list)
 
     @property
     def per_tile(self) -> bool:
@@ -51,7 +59,8 @@ class ArrayStorage:
 @dataclass(frozen=True)
 class Rules:
     """`direct` arrays stay in DRAM, and `dead` ones are not read after the phase. A line buffer's halo takes
-    `halo_slots` at most. The rest are as in `plan.Choice`."""
+    `halo_slots` at most. An instance takes up to so many `rounds` of each level. `tiers` are the arrays'.
+    The rest are as in `plan.Choice`."""
 
     target: Rdu
     forms: Forms
@@ -63,6 +72,10 @@ class Rules:
     copied_in_recurrences: bool
     halo_slots: int
     is_fused: bool
+    rounds: list[int]
+    tiers: Mapping[str, str]
+    apart: Collection[str]
+    pools: int
 
     def slots(self, array: ArrayVar, size: int) -> int:
         """How many blocks of `size` elements a memory unit holds."""
@@ -94,7 +107,49 @@ def arrange(
             storages.append(_written(own, arrays[name], box, rules))
         else:
             storages += _read_only(own, arrays[name], rules)
+    for each in (each for each in storages if each.box and each.per_tile):
+        moved = _moved_by(each)
+        each.depth = moved[-1] + 1 if rules.is_fused and not each.stores else len(rules.levels)
+    if rules.pools:
+        _pool(storages, rules)
     return storages, hindrance
+
+
+def _moved_by(storage: ArrayStorage) -> list[int]:
+    """The levels that move its box."""
+    return [at for at, steps in enumerate(zip(*motions(storage.box or ()), strict=True)) if any(steps)]
+
+
+def _pool(storages: list[ArrayStorage], rules: Rules) -> None:
+    """Small boxes in DRAM that are seldom used, and move together, share memory units. Each unit serves the loads of a
+    run of cells, so that their values can share a net too. Partial results wait in one for the instance's last tile,
+    and then leave in whole bursts."""
+
+    def alike(found: list[ArrayStorage]) -> list[ArrayStorage]:
+        small = (each for each in found if each.box and rules.slots(each.array, words(each.box)) >= 2 * MAX_POOLED)
+        kinds = defaultdict[object, list[ArrayStorage]](list)
+        for each in (each for each in small if not each.halo and rules.tiers[each.array.name] != "sram"):
+            kinds[rules.tiers[each.array.name], *_moved_by(each)].append(each)
+        return max(kinds.values(), key=lambda kind: sum(len(own_accesses(each)) for each in kind), default=[])[
+            :MAX_POOLED
+        ]
+
+    read = alike([each for each in storages if not each.stores and _are_seldom(own_accesses(each))])
+    loads = [load for each in read for load in own_accesses(each)]
+    count = min(rules.pools, len(loads))
+    for each in read:
+        shares = groupby(own_accesses(each), lambda load: f"pool{loads.index(load) * count // len(loads)}")
+        each.pools, each.copies = map(list, zip(*((name, list(own)) for name, own in shares), strict=True))
+    only_written = (each for each in storages if each.drains and not each.copies and not each.fills_drain)
+    small = (each for each in only_written if rules.slots(each.array, prod(each.array.shape)) >= 2 * MAX_POOLED)
+    for each in alike(
+        [x for x in small if x.array.role == "local" and min(map(min, motions(x.box or ())), default=0) >= 0]
+    ):
+        each.pools, each.depth = ["results"], 0
+
+
+def own_accesses(storage: ArrayStorage) -> list[NestAccess]:
+    return [*(load for loads in storage.copies for load in loads), *storage.stores]
 
 
 def _read_only(loads: list[NestAccess], array: ArrayVar, rules: Rules) -> list[ArrayStorage]:
@@ -102,9 +157,17 @@ def _read_only(loads: list[NestAccess], array: ArrayVar, rules: Rules) -> list[A
     clusters: list[tuple[TileFootprint, list[NestAccess]]] = []
     for load in loads:
         box = footprint(load, array.shape, rules.levels, rules.forms)
+        if (
+            rules.pools
+            and array.role == "local"
+            and len(box) > 1
+            and array.shape[-1] <= rules.target.burst_words(rules.tiers[array.name], array.precision)
+        ):
+            box = *box[:-1], Extent(0, array.shape[-1], (0,) * len(rules.levels))  # instances then share its bursts
         for at, (other, members) in enumerate(clusters):
             both = hull([box, other])
-            if motions(box) == motions(other) and words(both) <= 2 * (words(box) + words(other)):
+            is_near = array.name not in rules.apart or box[0] == other[0]
+            if is_near and motions(box) == motions(other) and words(both) <= 2 * (words(box) + words(other)):
                 clusters[at] = both, [*members, load]
                 break
         else:
@@ -119,9 +182,12 @@ def _read_only(loads: list[NestAccess], array: ArrayVar, rules: Rules) -> list[A
 
 def _most_copies(loads: list[NestAccess], rules: Rules) -> int:
     """A fused group's loads that have a loop beside them have the time to wait for one another."""
-    scopes = (load.item.scope for load in loads)
-    are_seldom = all(scope and any(isinstance(item, NestLoop) for item in scope.body) for scope in scopes)
-    return 1 if rules.is_fused and are_seldom else rules.copies
+    return 1 if rules.is_fused and _are_seldom(loads) else rules.copies
+
+
+def _are_seldom(found: list[NestAccess]) -> bool:
+    scopes = (access.item.scope for access in found)
+    return all(scope and any(isinstance(item, NestLoop) for item in scope.body) for scope in scopes)
 
 
 def _copies(loads: list[NestAccess], most: int) -> list[list[NestAccess]]:
@@ -136,9 +202,10 @@ def _copies(loads: list[NestAccess], most: int) -> list[list[NestAccess]]:
 
 def _halo(array: ArrayVar, box: TileFootprint, rules: Rules) -> int:
     """The rows that one tile shares with the next, if a line buffer can keep them."""
-    if len(rules.levels) != 1 or len(box) < 2 or moves(box[1:]):
+    stepping = [at for at, count in enumerate(rules.rounds) if (count > 1 and rules.is_fused) or len(rules.levels) == 1]
+    if len(stepping) != 1 or len(box) < 2 or any(axis.motion[stepping[0]] for axis in box[1:]):
         return 0
-    if not 0 < (rows := box[0].motion[0]) < box[0].size <= (1 + rules.halo_slots) * rows:
+    if not 0 < (rows := box[0].motion[stepping[0]]) < box[0].size <= (1 + rules.halo_slots) * rows:
         return 0
     return (box[0].size - rows) * (rules.slots(array, rows * words(box[1:])) > ceil(box[0].size / rows))
 

@@ -1,28 +1,24 @@
-"""Gives a storage its buffers, and the stages and channels that fill and drain them."""
+"""Gathers the boxes of a plan's storages into streams, and gives those their stages, nets and channels."""
 
-from math import ceil, prod
+from collections import defaultdict
+from collections.abc import Iterator
 
-from meshloom.design.access import Access, Affine, Box
-from meshloom.design.blocks import Move
 from meshloom.design.cells import View
-from meshloom.design.design import Buffer
 from meshloom.design.program import Signal, Wait
 from meshloom.errors import Refused
-from meshloom.ir.layout import Layout, dense, row_major, strided
 from meshloom.mapping.builder import PhaseBuilder
-from meshloom.mapping.lowering import dependence
-from meshloom.mapping.rdu.cells import tiling
-from meshloom.mapping.rdu.cells.banks import best_skew
+from meshloom.mapping.rdu.cells.boxes import LOAD, STORE, SharedBox, Taker
 from meshloom.mapping.rdu.cells.datapath import Datapath
+from meshloom.mapping.rdu.cells.home_ends import places_of, read_ends
 from meshloom.mapping.rdu.cells.instances import Handshakes, Instance
-from meshloom.mapping.rdu.cells.plan import Plan, own_accesses
-from meshloom.mapping.rdu.cells.storage import ArrayStorage
-from meshloom.mapping.rdu.homes import Homes, MemoryEnd, stretch_of
+from meshloom.mapping.rdu.cells.plan import Plan
+from meshloom.mapping.rdu.cells.storage import ArrayStorage, own_accesses
+from meshloom.mapping.rdu.homes import Homes, MemoryEnd
 
-LOAD, COMPUTE, STORE = range(3)
-"""The levels of the metapipeline."""
 OVERLAP = 1.6
-"""The most times over that instances' stretches may cover a home. More, and they would wait for each other's units."""
+"""The most times over that a kernel's instances may cover a home. More, and they would wait for each other's units."""
+HomeEnds = dict[tuple[SharedBox, bool], MemoryEnd]
+"""By a box, and whether it is stored."""
 
 
 def attach_direct(storage: ArrayStorage, path: Datapath, builder: PhaseBuilder) -> None:
@@ -33,158 +29,135 @@ def attach_direct(storage: ArrayStorage, path: Datapath, builder: PhaseBuilder) 
         path.attach([access], View(storage.array.name), (path.unit(f"{storage.array.name}.ag{len(path.units)}", "ag"),))
 
 
-def share_home(streams: list["Stream"]) -> None:
-    """Gives each instance's stream its own units of an array's home."""
-    first, stretches = streams[0], [stream.stretch for stream in streams]
-    tensor = first.plan.problem.tensors[first.array.name]
-    if sum(map(len, stretches)) > OVERLAP * len(range(stretches[0].start, stretches[-1].stop)):
-        raise Refused(f"{len(streams)} instances would each need most of {tensor.name}'s memory units")
-    if (first.storage.fills_copies and first.storage.copies) or first.storage.fills_drain:
-        first.homes.spread(tensor, False, stretches)
-    if first.storage.drains:
-        first.homes.spread(tensor, True, stretches)
+def connect_storages(plan: Plan, homes: Homes, instances: list[Instance]) -> None:
+    boxes = {id(storage): list[SharedBox]() for storage in plan.storages}
+    for takers in _sharers(plan, instances):
+        boxes[id(takers[0].storage)].append(SharedBox(plan, homes.phase, takers))
+    streams = _streams([box for own in boxes.values() for box in own])
+    ends = _share_homes(plan, homes, list(streams))
+    for storage in plan.storages:
+        for instance in instances if storage.box is None else ():
+            attach_direct(storage, instance.path, homes.phase)
+        for box in (box for box in boxes[id(storage)] if box in streams):
+            Stream(homes, streams[box], ends).build()
+
+
+def _sharers(plan: Plan, instances: list[Instance]) -> Iterator[list[Taker]]:
+    """Instances share a box that no tile moves. In a fused group they share any that they read alike."""
+    found = defaultdict[object, list[Taker]](list)
+    for number, storage in enumerate(plan.storages):
+        name = storage.array.name
+        name += f".{number}" if sum(other.array is storage.array for other in plan.storages) > 1 else ""
+        for at, instance in enumerate(instances if storage.box is not None else ()):
+            taker = Taker(storage, instance, f"{name}[{at}]" if storage.per_tile and len(instances) > 1 else name)
+            if storage.per_tile and plan.rules.is_fused and not storage.stores and not storage.halo:
+                found[storage.array.name, bool(storage.pools), taker.source(), taker.shape, *taker.counts].append(taker)
+            else:
+                found[number, at * storage.per_tile].append(taker)
+    return iter(found.values())
+
+
+def _streams(boxes: list[SharedBox]) -> dict[SharedBox, list[list[SharedBox]]]:
+    """By its first box, those of each channel of a stream. Pooled boxes have one channel. That shares the address
+    generator of a tile's load, if the same instances take both."""
+
+    def takers(box: SharedBox) -> tuple[object, ...]:
+        return box.tensor.tier, box.storage.drains, *box.instances
+
+    pools, streams = defaultdict[object, list[SharedBox]](list), {x: [[x]] for x in boxes if not x.storage.pools}
+    for box in (box for box in boxes if box.storage.pools):
+        pools[takers(box)].append(box)
+    hosts = {takers(box): box for box in streams if not box.storage.stores}
+    for key, pool in pools.items():
+        if key in hosts:
+            streams[hosts[key]].insert(0, pool)
+        else:
+            streams[pool[0]] = [pool]
+    order = {box: at for at, box in enumerate(boxes)}
+    return dict(sorted(streams.items(), key=lambda each: order[each[0]]))
+
+
+def _share_homes(plan: Plan, homes: Homes, boxes: list[SharedBox]) -> HomeEnds:
+    """Gives each stream of a home the units that it needs. Those of a sketched plan take turns wherever they meet."""
+    found: HomeEnds = {}
+    for tensor in (each for each in plan.problem.tensors.values() if each.tier == "sram"):
+        for writing in (False, True):
+            own = [box for box in boxes if box.tensor is tensor and (box.storage.drains if writing else box.is_loaded)]
+            stretches, units = [box.stretch for box in own], len(homes.buffer(tensor).units)
+            if plan.choice.pools:
+                ends = (
+                    [None] * len(own)
+                    if writing
+                    else read_ends(stretches, units, tensor.size, homes.target.pmu.vector_out)
+                )
+                for box, stretch, end in zip(own, stretches, ends, strict=True):
+                    found[box, writing] = homes.through(tensor, places_of(stretch, units, tensor.size), end)
+            elif len(own) > 1:
+                if sum(map(len, stretches)) > OVERLAP * (max(x.stop for x in stretches) - stretches[0].start):
+                    raise Refused(f"{len(own)} instances would each need most of {tensor.name}'s memory units")
+                homes.spread(tensor, writing, stretches)
+    return found
 
 
 class Stream:
-    """One storage for some instances. Several share a stream only where they read the same words once."""
+    """A stage that loads boxes in turn over one net, or one that stores them; or both, for one box. Each of `channels`
+    is boxes that are handed over together."""
 
-    def __init__(self, plan: Plan, homes: Homes, storage: ArrayStorage, name: str, instances: list[Instance]) -> None:
-        assert storage.box is not None
-        self.plan, self.builder, self.storage, self.name, self.instances = plan, homes.phase, storage, name, instances
-        self.homes = homes
-        self.array, self.box, self.tiles = storage.array, storage.box, instances[0].tiles
-        self.counts = self.tiles.counts if storage.per_tile else []
-        self.slot = self.tiles.slot if storage.per_tile else Affine()
-        self.shape = tuple(axis.size - storage.halo * (at == 0) for at, axis in enumerate(self.box))
-        self.halo_slots = ceil(storage.halo / self.shape[0]) if storage.halo else 0
-        target = plan.problem.target
-        self.lanes = min(plan.problem.options.lanes or target.pcu.lanes * 32, target.move_lanes(self.array.precision))
-
-    @property
-    def stretch(self) -> range:
-        """The addresses of the array that its tiles lie in."""
-        lasts = {tiling.counter(level): count - 1 for level, count in enumerate(self.tiles.counts)}
-        indexes = []
-        for origin, axis in zip(self._origin(), self.box, strict=True):
-            moves = [step * lasts[counter] for counter, step in origin.terms]
-            low, high = (origin.const + sum(side(0, each) for each in moves) for side in (min, max))
-            indexes.append(range(low, high + axis.size))
-        return stretch_of(dense(self.array.name, self.array.shape), prod(self.array.shape), indexes)
+    def __init__(self, homes: Homes, channels: list[list[SharedBox]], ends: HomeEnds) -> None:
+        self.homes, self.builder, self.channels, self.ends = homes, homes.phase, channels, ends
+        self.boxes = [box for own in channels for box in own]
+        self.last = self.boxes[-1]
 
     def build(self) -> None:
-        storage, filled, drained = self.storage, [], []
-        for instance in self.instances:
-            for number, loads in enumerate(storage.copies):
-                buffer = self._buffer(instance, f"copy{number}")
-                self._attach(instance, [*loads, *storage.stores] if storage.coherent else loads, buffer)
-                if storage.fills_copies:
-                    filled.append((instance, buffer))
-            if storage.drains:
-                drained.append(self._buffer(instance, "out"))
-                self._attach(instance, storage.stores, drained[0])
-                if storage.fills_drain:
-                    filled.append((instance, drained[0]))
-        for instance, buffer in filled if storage.per_tile else ():
-            instance.path.refilled.add(buffer.units[0])
-        storer, end = self._stage("store", STORE) if drained else (None, MemoryEnd((-1,)))
+        for box in self.boxes:
+            box.allocate()
+        storer, end = self._stage("store", STORE) if self.last.drained else (None, MemoryEnd((-1,)))
         storing = Handshakes()
-        if filled:
-            also = {storer: end.units[-1]} if storer is not None and storage.fills_drain else {}
-            channel = self._load(filled, also)
+        if self.last.filled:
+            also = {storer: end.units[-1]} if storer is not None and self.last.storage.fills_drain else {}
+            channel = self._load(also)
             if also:
-                storing.add(channel, True, storage.per_tile)
+                storing.add(channel, True, self.last.storage.depth)
         if storer is not None:
-            self._store(drained[0], storer, end, storing)
+            self._store(storer, end, storing)
 
     def _stage(self, verb: str, level: int) -> tuple[int, MemoryEnd]:
         """A stage that loads or stores, and the units through which it reaches the array."""
-        builder = self.builder
-        end = self.homes.end(self.plan.problem.tensors[self.array.name], f"{self.name}.{verb}", level == STORE)
-        return builder.stage(f"{verb} {self.name}", builder.units[end.units[-1]].kind, level, end.units), end
+        builder, name = self.builder, self.last.first.name
+        writing = level == STORE
+        end = self.ends.get((self.last, writing)) or self.homes.end(self.last.tensor, f"{name}.{verb}", writing)
+        return builder.stage(f"{verb} {name}", builder.units[end.units[-1]].kind, level, end.units), end
 
-    def _buffer(self, instance: Instance, role: str) -> Buffer:
-        """Deep enough that the loads in flight cover the way from DRAM, through the cells and back, and with a slot for
-        each stage from its writer to its last reader where there is room."""
-        plan, size = self.plan, prod(self.shape)
-        dram = plan.problem.target.drams.get(plan.problem.tensors[self.array.name].tier, plan.problem.target.dram)
-        journey = (
-            dram.read_latency
-            + dram.write_latency
-            + 2 * plan.problem.target.pcu.stages * (len(plan.partition.groups) + 4)
-        )
-        depth = min(2 + ceil(journey * self.lanes / size), prod(self.counts)) + self.halo_slots
-        depth = max(depth, (STORE if self.storage.fills_drain else COMPUTE) - LOAD + 1)
-        depth = max(min(depth, plan.rules.slots(self.array, size)), 1 + self.storage.per_tile)
-        names = (
-            f"{self.name}.{role}" + (f".{link}" if link else "") for link in range(plan.rules.units(self.array, size))
-        )
-        chain = tuple(instance.path.unit(name, "pmu") for name in names)
-        return self.builder.buffer(
-            Buffer(self.builder.units[chain[0]].name, self.array.precision, self.shape, depth, chain)
-        )
-
-    def _attach(self, instance: Instance, accesses: list[dependence.NestAccess], buffer: Buffer) -> None:
-        """A line buffer's first slots hold just the halo, at their end."""
-        lead = -self.storage.halo % self.shape[0] if self.storage.halo else 0
-        skew = best_skew(accesses, self.plan.partition, self.array.precision)
-        view = View(self.array.name, buffer.name, self._origin(-lead), self.slot, 1 + self.halo_slots, skew)
-        instance.path.attach(accesses, view, buffer.units)
-
-    def _origin(self, rows: int = 0) -> tuple[Affine, ...]:
-        return tuple(axis.origin(self.tiles.chunks, rows * (at == 0)) for at, axis in enumerate(self.box))
-
-    def _window(self, suffix: str, layout: Layout) -> str:
-        self.builder.windows[f"{self.array.name}.{suffix}"] = layout
-        return f"{self.array.name}.{suffix}"
-
-    def _load(self, filled: list[tuple[Instance, Buffer]], also: dict[int, int]) -> int:
-        builder, halo, per_tile = self.builder, self.storage.halo, self.storage.per_tile
+    def _load(self, also: dict[int, int]) -> int:
+        builder, loading, numbers = self.builder, Handshakes(), []
         stage, end = self._stage("load", LOAD)
         source = end.units[-1]
-        sinks = {instance.stage: buffer.units[0] for instance, buffer in reversed(filled)} | also
-        names = [buffer.name for _, buffer in filled]
-        channel = builder.channel(f"{self.name}.loaded", stage, list(sinks), names, source, list(sinks.values()))
-        net = builder.net(f"{self.name}.fill", source, [unit for _, buffer in filled for unit in buffer.units])
-        pins = [pin for pin in net.leaves if any(pin.unit == buffer.units[0] for _, buffer in filled)]
-        window = self._window("in", dense(self.array.name, self.array.shape))
+        for boxes in self.channels:
+            filled = [each for box in boxes for each in box.filled]
+            sinks = {instance.stage: buffer.units[0] for instance, buffer in reversed(filled)} | also
+            name, buffers = f"{boxes[-1].first.name}.loaded", [buffer.name for _, buffer in filled]
+            numbers.append(builder.channel(name, stage, list(sinks), buffers, source, list(sinks.values())))
+        units = dict.fromkeys(unit for box in self.boxes for _, buffer in box.filled for unit in buffer.units)
+        net = builder.net(f"{self.last.first.name}.fill", source, units)
+        pins = {pin.unit: pin for pin in net.leaves}
+        for channel, boxes in zip(numbers, self.channels, strict=True):
+            moves, depth = [move for box in boxes for move in box.fills(end, net.root, pins)], boxes[0].storage.depth
+            for instance in boxes[0].instances:
+                instance.handshakes.add(channel, True, depth)
+            for _ in range(boxes[0].halo_slots):
+                loading.before[0] += [Wait(channel, "credit"), moves.pop(0), Signal(channel, "token")]
+                boxes[0].instances[0].handshakes.add(channel, True, 0)
+            loading.before[depth] += [Wait(channel, "credit"), *moves, Signal(channel, "token")]
+        builder.program(stage, loading.program([], max((box.first.counts for box in self.boxes), key=len)))
+        return numbers[-1]
 
-        def move(origin: tuple[Affine, ...], extent: tuple[int, ...], slot: Affine) -> Move:
-            corner = tuple(Affine(whole - part) for whole, part in zip(self.shape, extent, strict=True))
-            writes = (Access(Box(name, corner, extent, slot), pin) for name, pin in zip(names, pins, strict=True))
-            return Move((end.access(Box(window, origin, extent), net.root),), tuple(writes), self.lanes)
-
-        loading = Handshakes()
-        loading.add(channel, False, per_tile)
-        for instance in self.instances:
-            instance.handshakes.add(channel, True, per_tile)
-        for number in range(self.halo_slots):
-            stop = halo - (self.halo_slots - 1 - number) * self.shape[0]
-            rows = min(stop, self.shape[0])
-            start = tuple(Affine(origin.const) for origin in self._origin(stop - rows))
-            loading.first += [
-                Wait(channel, "credit"),
-                move(start, (rows, *self.shape[1:]), Affine(number)),
-                Signal(channel, "token"),
-            ]
-            self.instances[0].handshakes.add(channel, True, False)
-        slot = Affine(self.halo_slots, self.slot.terms)
-        builder.program(stage, loading.program(move(self._origin(halo), self.shape, slot), self.counts))
-        return channel
-
-    def _store(self, buffer: Buffer, stage: int, end: MemoryEnd, storing: Handshakes) -> None:
-        """The window ends where the stores do, so a ragged tile leaves the rest of the array alone."""
-        builder, (instance,), written = self.builder, self.instances, self.storage.window
-        channel = builder.channel(
-            f"{self.name}.computed", instance.stage, [stage], [buffer.name], buffer.units[0], end.units[-1:]
-        )
-        instance.handshakes.add(channel, False, self.storage.per_tile)
-        storing.add(channel, True, self.storage.per_tile)
-        strides = row_major(self.array.shape)
-        layout = strided(self.array.name, tuple(axis.size for axis in written), strides)
-        offset = sum(axis.low * stride for axis, stride in zip(written, strides, strict=True))
-        window = self._window("out", Layout(layout.tensor, layout.axes, offset))
-        origin = tuple(axis.origin(self.tiles.chunks, -edge.low) for axis, edge in zip(self.box, written, strict=True))
-        net = builder.net(f"{self.name}.drain", buffer.units[-1], end.units)
-        read = Access(Box(buffer.name, (Affine(),) * len(origin), self.shape, self.slot), net.root)
-        move = Move((read,), (end.access(Box(window, origin, self.shape), net.leaves[-1]),), self.lanes)
-        builder.program(stage, storing.program(move, self.counts))
+    def _store(self, stage: int, end: MemoryEnd, storing: Handshakes) -> None:
+        builder, (instance,), (storage, _, name) = self.builder, self.last.instances, self.last.first
+        buffers = [box.drained for box in self.boxes if box.drained]
+        names, units = [buffer.name for buffer in buffers], buffers[0].units
+        channel = builder.channel(f"{name}.computed", instance.stage, [stage], names, units[0], end.units[-1:])
+        instance.handshakes.add(channel, False, storage.depth)
+        storing.add(channel, True, storage.depth)
+        net = builder.net(f"{name}.drain", units[-1], end.units)
+        moves = [box.drain(end, net.root, net.leaves[-1]) for box in self.boxes]
+        builder.program(stage, storing.program([*moves], self.last.first.counts))

@@ -52,10 +52,9 @@ class InstanceTiles:
     counts: list[int]
     chunks: list[Affine]
 
-    @property
-    def slot(self) -> Affine:
-        """The number of the tile within the instance."""
-        return Affine(0, tuple((counter(at), prod(self.counts[at + 1 :])) for at in range(len(self.counts))))
+    def slot(self, depth: int) -> Affine:
+        """The number of the tile within the instance, if only so many levels are counted."""
+        return Affine(0, tuple((counter(at), prod(self.counts[at + 1 : depth])) for at in range(depth)))
 
 
 def counter(level: int) -> str:

@@ -31,6 +31,7 @@ class Wires:
         self.sends: list[Send] = []
         self.ports: list[list[Producer]] = []
         self.arrivals: dict[tuple[int, str, int], PortArrival] = {}
+        self.partners: dict[int, int] = {}
         self._wanted: dict[tuple[int, str], dict[Producer, dict[int, None]]] = defaultdict(lambda: defaultdict(dict))
 
     def want(self, source: Producer, network: str, reader: int) -> None:
@@ -44,8 +45,9 @@ class Wires:
         for net in builder.nets:
             used[net.root.unit, net.network, not net.join] += 1
             used.update((pin.unit, net.network, net.join) for pin in net.leaves)
-        for (_, network), readers in self._wanted.items():
-            used.update((reader, network, False) for ends in readers.values() for reader in ends)
+        for (unit, network), readers in self._wanted.items():
+            for reader in (reader for ends in readers.values() for reader in ends):
+                used[reader, network, False] += 1 + (self._has_halves(unit, network) and reader not in self.partners)
 
         def spare(unit: int, network: str, output: bool) -> int:
             return target.graph.ports[builder.units[unit].kind][network][output] - used[unit, network, output]
@@ -62,9 +64,19 @@ class Wires:
                 )
                 self._net(builder, network, sources, [reader for source in sources for reader in readers[source]])
 
+    def _has_halves(self, unit: int, network: str) -> bool:
+        return network == "vector" and unit in self.partners
+
     def _net(self, builder: PhaseBuilder, network: str, sources: list[Producer], readers: list[int]) -> None:
-        unit = sources[0].unit
-        net = builder.net(f"{builder.units[unit].name}.{network}{sources[0].id}", unit, dict.fromkeys(readers), network)
+        unit, readers, partners = sources[0].unit, list(dict.fromkeys(readers)), self.partners
+        name = f"{builder.units[unit].name}.{network}{sources[0].id}"
+        if self._has_halves(unit, network):
+            net = builder.net(name, unit, readers, network)
+            builder.net(f"{name}.upper", partners[unit], [partners.get(each, each) for each in readers], network)
+        else:
+            net = builder.net(
+                name, unit, [*readers, *(partners[each] for each in readers if each in partners)], network
+            )
         self.sends.append(Send(unit, network, net.root.port, tuple(source.id for source in sources)))
         self.ports.append(sources)
         for word, source in enumerate(sources):

@@ -170,7 +170,8 @@ def _store(memory: Memory, bits: int, at: int, value: int) -> None:
 
 
 def _access(tables: Tables, registers: Registers, memory: Memory, at: int, lanes: int, here: int) -> int:
-    """A load before a store can be seen gets what was there before, and counts as a hazard."""
+    """A load before a store can be seen gets what was there before, and counts as a hazard. A load's
+    operands are its fill, and whether it has one."""
     code, state, ints, reals, faults = tables.code, tables.state, registers.ints, registers.reals, registers.faults
     access, writes = code[at + t.ROW] * t.ACCESS, code[at + t.OP] == t.WRITE
     view, now = tables.accesses[access + t.VIEW] * t.MEMORY, state[t.CLOCK] + code[at + t.TIME]
@@ -185,6 +186,10 @@ def _access(tables: Tables, registers: Registers, memory: Memory, at: int, lanes
         address, fault = _address(tables, registers, access, lane)
         if writes and (faults[guard] or faults[data] or fault):
             return int(faults[guard] or faults[data] or fault)
+        if fault == OUTSIDE_ARRAY and ints[guard]:
+            fill = code[at + t.A] >> 1
+            ints[data], reals[data], faults[data] = ints[fill], reals[fill], faults[fill]
+            continue
         if fault:
             faults[data] = _placed(fault, here)
             continue

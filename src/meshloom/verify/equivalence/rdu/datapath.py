@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial, reduce
 
 from meshloom.design.cells import (
     Argument,
@@ -140,13 +141,24 @@ class DatapathReader:
                 case Read():
                     array, index = self._element(step)
                     self.touches.append(Touch(array, index, None, self.terms.one, self._around, [step]))
-                    self._values[step.id] = self.terms.read(self.arrays[array], index)
+                    self._values[step.id] = self._loaded(step, array, index)
                 case Write():
                     self._write(step, isinstance(before, Write))
                 case _:
                     block.loops.append(self._loop(step))
             before = step
         return block
+
+    def _loaded(self, step: Read, array: str, index: tuple[Term, ...]) -> Term:
+        terms, element = self.terms, self.terms.read(self.arrays[array], index)
+        if step.fill is None:
+            return element
+        fill, tests = constant(terms, step.fill.value), []
+        require(fill.sort == element.sort, f"a load of '{array}' has a fill of another kind")
+        for place, size in zip(index, self.shapes[array], strict=True):
+            tests += [terms.apply("le", terms.zero, place), terms.apply("lt", place, constant(terms, size))]
+        inside = reduce(partial(terms.apply, "and"), [each for each in tests if each is not terms.one] or [terms.one])
+        return terms.select(inside, element, fill)
 
     def _write(self, step: Write, follows_write: bool) -> None:
         array, index = self._element(step)

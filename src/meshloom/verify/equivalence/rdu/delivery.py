@@ -7,7 +7,7 @@ and write back nothing but what it was given or what was stored.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import combinations, pairwise
 
 from meshloom.design.access import Affine
 from meshloom.design.cells import View
@@ -231,7 +231,7 @@ class Delivery:
         """No two blocks are written back to one element: along some axis, each cut moves the box by its length."""
         first, cuts = drained[0], self.tiles.cuts
         array, shape = first.view.array, first.buffer.shape
-        if len(self.tiles.paths) == 1 and runs(self.moves.drains[first.buffer.name][0].domain) == 1:
+        if all(runs(self.moves.drains[held.buffer.name][0].domain) == 1 for held in drained) and _are_apart(drained):
             return
         store = next(place for place in first.places if self.touches[place].value)
         alike = len(drained) == len(self.tiles.paths) and all(held.buffer.shape == shape for held in drained)
@@ -251,6 +251,18 @@ class Delivery:
             for held in drained
         }
         return len(offsets) == 1 and not offsets.pop().terms
+
+
+def _are_apart(views: list[_HeldView]) -> bool:
+    """Whether their boxes stay where they are, and no two of them meet."""
+    corners = [[normal(axis, held.domain) for axis in held.view.origin] for held in views]
+    if len(views) > 1 and any(axis.terms for corner in corners for axis in corner):
+        return False
+    boxes = (
+        [(axis.const, axis.const + size) for axis, size in zip(corner, held.buffer.shape, strict=True)]
+        for corner, held in zip(corners, views, strict=True)
+    )
+    return all(any(a[1] <= b[0] or b[1] <= a[0] for a, b in zip(*pair, strict=True)) for pair in combinations(boxes, 2))
 
 
 def memories(path: DatapathReader, touch: Touch) -> set[str | None]:

@@ -55,13 +55,16 @@ class UnitRules:
         self.loops = [(step, scope) for step, scope in self.steps if isinstance(step, Count | Repeat)]
         self.work: dict[int, list[StagedStep]] = defaultdict(list)
         self._own = set(wires.phase.stages[runner.stage].units)
+        self._viewed = {view.buffer for view in self.compute.views}
         self._sent = {number for send in self.compute.sends for number in send.values}
-        self._wide: set[int] = set()
+        self._lanes: dict[int, int] = {}
+        """Of each value that has any."""
         self._check_places()
         for unit, work in self.work.items():
             self._check_pipeline(unit, work)
         self._check_carries()
         self._check_networks()
+        self._check_pairs()
         self._check_rates()
 
     def arrivals(self, reads: list[Operand], unit: int) -> list[Arrival]:
@@ -89,7 +92,6 @@ class UnitRules:
         require(unit in self._own, f"stage '{self.runner.name}' uses {name}, which is not its own")
 
     def _check_places(self) -> None:
-        lanes = self.target.lanes(Precision(f"int{self.compute.width}"))
         run_of: dict[int, int] = {}
         run = 0
         cells = [step for step, _ in self.steps if isinstance(step, Cell | Fold | Require)]
@@ -101,14 +103,9 @@ class UnitRules:
         for step, scope in self.steps:
             run += isinstance(step, Count | Repeat) or not same_scope(scope, before)
             before = scope
-            if isinstance(step, Count):
-                require(
-                    step.lanes <= lanes,
-                    f"a loop has {step.lanes} lanes, and a unit {lanes} at {self.compute.width} bits",
-                )
-            elif isinstance(step, Read | Write):
+            if isinstance(step, Read | Write):
                 self._check_memory(step, generators)
-            elif not isinstance(step, Repeat):
+            elif not isinstance(step, Count | Repeat):
                 self._check_unit(step.unit, "pcu")
                 require(
                     step.unit in self._relays or run_of.setdefault(step.unit, run) == run,
@@ -139,7 +136,7 @@ class UnitRules:
             require(not view.skew or view.skew[-1] % 2, f"a row of buffer '{view.buffer}' is not spread over its banks")
             for unit in chain:
                 self._check_unit(unit, "pmu")
-                if self.wires.buffers_on[unit] > 1:
+                if not all(each.name in self._viewed and each.units == chain for each in self.wires.buffers_on[unit]):
                     raise Undecided(f"{self.wires.name(unit)} shares its banks between cells and another buffer")
 
     def _check_pipeline(self, unit: int, work: list[StagedStep]) -> None:
@@ -157,9 +154,12 @@ class UnitRules:
         carries = [carry for loop, _ in self.loops for carry in loop.carries if carry.unit == unit]
         born = {each.id: each.stage + self.stages(each) for each in work if not isinstance(each, Require)}
         last = dict.fromkeys(born.keys() & self._sent, pcu.stages)
+        halved = set[int]()
         for each in work:
             for arrival in self.arrivals(operands(each), unit):
                 number = arrival.value.id
+                if unit not in self.wires.partners and arrival.value.maker.unit in self.wires.partners:
+                    halved.add(number)
                 require(
                     arrival.network or born.get(number, 0) <= each.stage,
                     f"stage {each.stage} of {name} reads a value before it is made",
@@ -169,7 +169,9 @@ class UnitRules:
         held = {carry.next.id for carry in carries if isinstance(carry.next, Local)}
         for edge in sorted(set(born.values())):
             live = len(carries) + sum(
-                born.get(each, 0) <= edge <= until for each, until in last.items() if each not in held
+                1 + (each in halved)
+                for each, until in last.items()
+                if born.get(each, 0) <= edge <= until and each not in held
             )
             require(
                 live <= pcu.registers, f"{name} needs {live} registers after stage {edge - 1}, and has {pcu.registers}"
@@ -199,14 +201,16 @@ class UnitRules:
         """The scalar network carries single words that steer, that are held, or that a reduction leaves."""
         for step, scope in self.steps:
             if isinstance(step, Count | Repeat):
-                if laned((*scope, step)):
-                    self._wide.update(number for carry in step.carries for number in (carry.id, carry.final))
+                if loop := laned((*scope, step)):
+                    self._lanes |= {number: loop.lanes for carry in step.carries for number in (carry.id, carry.final)}
             elif isinstance(step, Cell | Fold | Read):
-                inputs = (arrival.value.id for arrival in self.arrivals(operands(step), step.unit))
-                if laned(scope) or (not isinstance(step, Fold) and not self._wide.isdisjoint(inputs)):
-                    self._wide.add(step.id)
+                inputs = [self._lanes.get(each.value.id, 0) for each in self.arrivals(operands(step), step.unit)]
+                if loop := laned(scope):
+                    self._lanes[step.id] = loop.lanes
+                elif not isinstance(step, Fold) and any(inputs):
+                    self._lanes[step.id] = max(inputs)
         for send in self.compute.sends:
-            narrow = send.network == "vector" or self._wide.isdisjoint(send.values)
+            narrow = send.network == "vector" or self._lanes.keys().isdisjoint(send.values)
             require(narrow, f"{self.wires.name(send.unit)} sends a value with lanes on the scalar network")
         for step, scope in self.steps:
             if not isinstance(step, Cell | Fold | Write):
@@ -216,6 +220,34 @@ class UnitRules:
             ):
                 streams = scope and same_scope(value.scope, scope) and not isinstance(value.maker, Carry)
                 require(not (streams and network == "scalar"), f"value {value.id} streams on the scalar network")
+
+    def _check_pairs(self) -> None:
+        """More lanes than a unit has take a partner that does nothing else. Only a fold joins the halves."""
+        most, partners = self.target.lanes(Precision(f"int{self.compute.width}")), dict(self.compute.pairs)
+        busy = {*self.work, *partners, *(carry.unit for loop, _ in self.loops for carry in loop.carries)}
+        for unit, partner in partners.items():
+            self._check_unit(unit, "pcu")
+            self._check_unit(partner, "pcu")
+            require(partner not in busy, f"{self.wires.name(partner)} is a partner, and has other work")
+            busy.add(partner)
+        for step, scope in self.steps:
+            if isinstance(step, Count | Repeat):
+                require(not (partners and step.sequencer), "a sequencer cannot steer pairs of units")
+                lanes, units = (loop.lanes if (loop := laned((*scope, step))) else 1), [x.unit for x in step.carries]
+                require(
+                    lanes <= most * (1 + bool(partners)),
+                    f"a loop has {lanes} lanes, and a unit {most} at {self.compute.width} bits",
+                )
+            elif isinstance(step, Fold):
+                lanes, units = 1, []
+                require(step.unit not in partners, f"{self.wires.name(step.unit)} folds only its own half of the lanes")
+            elif isinstance(step, Cell | Require):
+                own = [self._lanes.get(each.value.id, 1) for each in self.arrivals(operands(step), step.unit)]
+                lanes, units = max([*own, loop.lanes if (loop := laned(scope)) else 1]), [step.unit]
+            else:
+                continue
+            for unit in units if lanes > most else ():
+                require(unit in partners, f"{self.wires.name(unit)} has no partner for its {lanes} lanes")
 
     def _check_rates(self) -> None:
         """No port, bank or function unit is busy for longer than the II of any loop around its work."""
@@ -267,7 +299,7 @@ class UnitRules:
         tensor = self.tensors[view.array]
         strides = [loop.step * sum(factor for operand, factor in axis.terms if operand == index) for axis in step.index]
         gathered = [
-            any(each.value.id in self._wide for each in self.arrivals(axis.unknowns, step.unit)) for axis in step.index
+            any(each.value.id in self._lanes for each in self.arrivals(axis.unknowns, step.unit)) for axis in step.index
         ]
         if not any(strides) and not any(gathered):
             return 1
@@ -278,5 +310,8 @@ class UnitRules:
         skew = ((0,) * len(strides) + (view.skew or (1, 1)))[-len(strides) :]
         if any(map(mul, skew, gathered)):
             return loop.lanes
+        vectors = ceil(loop.lanes / self.target.move_lanes(tensor.precision))
+        if strides[-1] == 1 and not any(strides[:-1]) and not any(gathered):
+            return vectors
         banks = min(self.target.bank_words(tensor.precision), self.target.pmu.banks)
-        return ceil(loop.lanes * gcd(sum(map(mul, skew, strides)), banks) / banks)
+        return max(vectors, ceil(loop.lanes * gcd(sum(map(mul, skew, strides)), banks) / banks))

@@ -1,6 +1,6 @@
 """Who makes each value of a phase, and which value each input gets along the routes."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator
 from functools import cached_property
 from typing import NamedTuple
@@ -22,7 +22,7 @@ from meshloom.design.cells import (
     Step,
     Write,
 )
-from meshloom.design.design import Phase
+from meshloom.design.design import Buffer, Phase
 from meshloom.design.program import Signal, Wait
 from meshloom.design.wiring import Wiring
 from meshloom.target.rdu import Rdu
@@ -114,8 +114,12 @@ class WireReader:
             if isinstance(leaf.op, Compute)
         ]
         require(len({each.stage for each in self.runners}) == len(self.runners), "a stage has two nests of cells")
-        self.buffers_on = Counter(unit for buffer in phase.buffers for unit in buffer.units)
+        self.buffers_on = defaultdict[int, list[Buffer]](list)
+        for buffer in phase.buffers:
+            for unit in buffer.units:
+                self.buffers_on[unit].append(buffer)
         self.chains = {buffer.units[-1]: buffer.units for buffer in phase.buffers}
+        self.partners = {unit: partner for each in self.runners for unit, partner in each.compute.pairs}
         self.made: dict[int, Made] = {}
         self.sends: dict[tuple[str, Pin], Send] = {}
         self._arrivals: dict[tuple[Input, int], Arrival] = {}
@@ -173,9 +177,13 @@ class WireReader:
             )
         value = self.made[send.values[operand.word]]
         queued = sum(same_scope(self.made[earlier].scope, value.scope) for earlier in send.values[: operand.word])
-        hops = self.wiring.farthest(operand.network, driver.pin, self.chains.get(unit, (unit,)))
+        hops = self.wiring.to_cells(
+            operand.network, Pin(unit, operand.port), self.chains.get(unit, (unit,)), self.partners
+        )
         if hops is None:
-            raise Refuted(f"value {value.id} reaches {self.name(unit)}, but not all the units of its buffer")
+            raise Refuted(
+                f"value {value.id} reaches {self.name(unit)}, but not all the units of its buffer or its pair"
+            )
         return Arrival(value, operand.network, hops + queued)
 
     def _note_values(self, runner: Runner) -> None:

@@ -1,0 +1,252 @@
+"""Chooses the instances and tiles of a fused group together, by a rough model of thousands of ways at once.
+
+A layer is short, so the wait for its first tile and its last, and the streams that its homes can feed, count for as
+much as its loops do. The full model then ranks the few that are left.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import reduce
+from itertools import product
+from math import ceil, prod
+from typing import NamedTuple
+
+import numpy as np
+
+from meshloom.ir.formats import Array
+from meshloom.ir.layout import row_major
+from meshloom.mapping.lowering.nest import NestLoop, around, loops
+from meshloom.mapping.rdu.cells import tiling
+from meshloom.mapping.rdu.cells.banks import bank_cycles, best_skew
+from meshloom.mapping.rdu.cells.plan import MAX_COPIES, Choice, Plan
+from meshloom.mapping.rdu.cells.storage import ArrayStorage, own_accesses
+
+MAX_LEVELS = 3
+ROUNDS = 1, 2, 3, 4, 6, 8, 12, 20, 32
+"""The tiles that an instance may take along one level. It takes more only to make them fit."""
+SITES_COST = 0.2
+"""What the ranking adds for all of a chip's sites."""
+PASSING, SEAMS = 0.4, 0.3
+"""What a home's unit loses to words that it only passes on: for each further stream that reads the same addresses,
+and where the streams do not divide the units."""
+MOST_OVERLAP, STREAMS_A_UNIT = 5.5, 3
+WASTE_COST = 2
+"""What it adds for each cycle of the DRAM's that another cut would spare."""
+TILE_CYCLES = 0.25
+"""What the ranking adds for each tile, so that none is cut without a gain."""
+
+
+class Sketch(NamedTuple):
+    cost: float
+    choice: Choice
+
+
+@dataclass
+class _Cuts:
+    """For each level, and each way to cut them all: the instances along it, the tiles of each, their size, and the
+    iterations of the busiest instance."""
+
+    ways: Array
+    rounds: Array
+    sizes: Array
+    shares: Array
+
+    @property
+    def par(self) -> Array:
+        found: Array = self.ways.prod(0)
+        return found
+
+
+class _Flow(NamedTuple):
+    """The streams of an array: how many, the cycles of one, its first tile's and its last's, the DRAM's cycles for
+    all, and whether they fit."""
+
+    streams: Array
+    cycles: Array
+    first: Array
+    dram: Array
+    fits: Array
+
+
+class Sketcher:
+    """From `plans` with tiles of one iteration, which differ only in the arrays that are apart. `free` are the sites
+    of each kind that instances may take."""
+
+    def __init__(self, plans: list[Plan], free: dict[str, float]) -> None:
+        self.plans, self.free = plans, free
+        self.problem, self.target, self.levels = plans[0].problem, plans[0].problem.target, plans[0].levels
+        self.partition, self.lanes = plans[0].partition, plans[0].choice.lanes
+        self.pcus = sum(1 + self.partition.is_paired(group) for group in self.partition.groups)
+
+    def best(self) -> Iterator[Sketch]:
+        """One for each plan."""
+        most = min(self.free["pcu"] // max(self.pcus, 1), self.free["pmu"] // len(self.problem.arrays) * 3)
+        cuts = self._cuts(int(max(1, most)))
+        for plan in self.plans:
+            yield from sorted(self._sketches(plan, cuts), key=lambda each: each.cost)[:1]
+
+    def _cuts(self, most: int) -> _Cuts:
+        found = np.zeros((4, 0, 1), np.int64)
+        for level in self.levels:
+            own = np.array(sorted(self._level_cuts(level, most))).T
+            ways, stepping = np.outer(found[0].prod(0), own[0]), np.add.outer((found[1] > 1).sum(0), own[1] > 1)
+            shared = np.add.outer((found[0] > 1).sum(0), own[0] > 1)
+            earlier, later = np.nonzero((ways <= most) & (stepping <= 2) & (shared <= 2))
+            found = np.concatenate([found[:, :, earlier], own[:, None, later]], 1)
+        return _Cuts(*found.astype(float))
+
+    def _level_cuts(self, level: tiling.Level, most: int) -> set[tuple[int, int, int, int]]:
+        length, grain, found = len(level.values), self.lanes.get(level.loops[0].number, 1), set()
+        steps = ceil(length / grain)
+        counts = {round(1.25**power) for power in range(40)} | {most, *map(len, self.problem.homes.sites.values())}
+        counts |= {2**power for power in range(10)} | {ceil(steps / each) for each in range(1, 9)}
+        for share in {ceil(steps / count) for count in counts if count <= most}:
+            for size in {1, *(ceil(share / each) for each in ROUNDS), ceil(share / 256)}:
+                chunks = ceil(steps / size)
+                ways = ceil(chunks / ceil(share / size))
+                rounds = ceil(chunks / ways)
+                found.add((ways, rounds, min(size * grain, length), min(rounds * size * grain, length)))
+        return found
+
+    def _sketches(self, plan: Plan, cuts: _Cuts) -> Iterator[Sketch]:
+        alike = defaultdict[object, list[ArrayStorage]](list)
+        for each in plan.storages:
+            alike[each.array.name if each.array.name in plan.choice.apart else id(each)].append(each)
+        flows = [(own[0], self._flow(own, cuts)) for own in alike.values()]
+        fits, streams = reduce(np.logical_and, (flow.fits for _, flow in flows)), self._merged(flows)
+        fits &= sum(flow.streams for each, flow in streams if self._tier(each) != "sram") <= self.free["ag"]
+        if not fits.any():
+            return
+        zero = np.zeros(len(fits))
+        dram = sum((flow.dram for _, flow in flows), zero)
+        sides = [[flow for each, flow in streams if each.drains == side] for side in (False, True)]
+        loading, storing = (reduce(np.maximum, (flow.cycles for flow in side), zero) for side in sides)
+        first, last = (
+            reduce(np.maximum, (flow.first for flow in side), zero + sum(x.dram * x.first / x.cycles for x in side))
+            for side in sides
+        )
+        tiles, used = cuts.rounds.prod(0), (cuts.shares / cuts.sizes).prod(0)
+        fixed = self.target.dram.read_latency + self.target.dram.write_latency + self.target.pcu.stages * self.pcus
+        waits = reduce(np.maximum, (loading + last, first + storing, dram + np.minimum(first, last) / 2))
+        for copies, pools in product(*self._sharings(plan)):
+            iis, pmus = self._paces(plan, copies, pools)
+            tile = self._busy(None, cuts, iis) + iis[None]
+            cycles = np.maximum(first + used * tile + last, waits + tile * (dram < 2 * used * tile)) + fixed
+            units = cuts.par * (pmus + self.pcus)
+            cost = (cycles + TILE_CYCLES * tiles + WASTE_COST * (dram - dram.min())) * (
+                1 + SITES_COST * units / self.target.mesh.size
+            )
+            cost[~fits | ((cuts.par * pmus > self.free["pmu"]) & (cuts.par > 1))] = np.inf
+            if np.isfinite(cost[at := int(cost.argmin())]):
+                ways, sizes = (tuple(map(int, each[:, at])) for each in (cuts.ways, cuts.sizes))
+                choice = replace(plan.choice, tile=sizes, ways=ways, par=prod(ways), copies=copies, pools=pools)
+                yield Sketch(float(cost[at]), choice)
+
+    def _tier(self, storage: ArrayStorage) -> str:
+        return self.problem.tensors[storage.array.name].tier
+
+    def _merged(self, flows: list[tuple[ArrayStorage, _Flow]]) -> list[tuple[ArrayStorage, _Flow]]:
+        """Pooled boxes take turns on one stream, which may be that of another load."""
+        found = [(each, flow) for each, flow in flows if not each.pools]
+        for side in (False, True):
+            if pool := [(each, flow) for each, flow in flows if each.pools and each.drains == side]:
+                (storage, flow), others = pool[0], (flow for _, flow in pool)
+                cycles, first, dram = (np.sum(each, 0) for each in list(zip(*others, strict=True))[1:4])
+                hosts = (x for each, x in found if not (side or each.drains) and self._tier(each) != "sram")
+                rides = reduce(np.logical_or, (host.streams == flow.streams for host in hosts), flow.streams < 0)
+                found.append((storage, _Flow(flow.streams * ~rides, cycles, first, dram, flow.fits)))
+        return found
+
+    def _flow(self, storages: list[ArrayStorage], cuts: _Cuts) -> _Flow:
+        """Several `storages` are the lines of one window."""
+        storage, target = storages[0], self.target
+        array, box, tier = storage.array, storage.box or (), self._tier(storage)
+        steps = np.abs(np.array(tiling.motions(box), float))
+        spans, shape = (np.array(each, float)[:, None] for each in ([axis.size for axis in box], array.shape))
+        extents, reach = (np.minimum(shape, spans + steps @ (each - 1)) for each in (cuts.sizes, cuts.shares))
+        moved = steps.any(0) | storage.drains
+        if is_held := storage.drains and bool(storage.pools):
+            extents = reach
+        streams = cuts.ways[moved].prod(0) * len(storages)
+        if len(storages) > 1 and steps[0].any():
+            lines = steps[0] @ (cuts.ways - 1) + len(storages)
+            once = streams / len(storages) / cuts.ways[steps[0] > 0].prod(0) * np.minimum(lines, array.shape[0])
+            streams = np.where(reach[0] == 1, np.minimum(streams, once), streams)
+        is_cut = (cuts.ways * cuts.rounds > 1) & moved[:, None]
+        blocks = np.where(np.logical_or.accumulate(is_cut[::-1])[::-1], cuts.shares / cuts.sizes, 1).prod(0)
+        first = self._bursts(storage, extents, steps[-1] @ np.where(is_cut, cuts.sizes, 0))
+        cycles = first if is_held else first * blocks
+        if len(box) > 1 and not storage.drains and len(storages) == 1:
+            stepping = cuts.rounds > 1
+            rows, aside = steps[0] @ (stepping * cuts.sizes), steps[1:].sum(0) @ stepping
+            is_lined = (stepping.sum(0) == 1) & (aside == 0) & (extents[0] <= (1 + self.problem.halo_slots) * rows)
+            cycles = np.where(is_lined, np.minimum(cycles, first * reach[0] / extents[0]), cycles)
+        room = target.pmu.bytes / (16 if storage.pools else 3)
+        fits = extents.prod(0) * array.precision.bytes <= room
+        if tier != "sram":
+            size = target.drams[tier].burst_bytes
+            dram = streams * cycles * size / target.bytes_per_cycle(tier, storage.drains)
+            pace = max(1, size / target.ag.bytes_per_cycle)
+            return _Flow(streams, cycles * pace, first * pace, dram, fits)
+        units = len(self.problem.homes.sites[array.name])
+        stretch = (1 + np.array(row_major(array.shape)) @ (reach - 1)) / prod(array.shape)
+        overlap, crowd = np.maximum(1, streams * stretch), streams / units
+        ragged = (np.maximum(streams, units) % np.minimum(streams, units) > 0) * np.minimum(1, crowd)
+        slower = np.maximum(1, crowd) * (1 + (SEAMS * ragged + PASSING * (overlap - 1)) * (not storage.drains))
+        meeting = overlap + crowd + (ragged > 0)
+        fits &= (overlap <= MOST_OVERLAP) & (crowd <= STREAMS_A_UNIT * target.pmu.vector_out / 6 + 0.5) | (streams == 1)
+        if storage.drains:
+            fits &= (meeting <= target.pmu.vector_in) | (streams == 1)
+        way = (target.pmu.stages + 2) * stretch * units * (not storage.drains)
+        return _Flow(streams, cycles * slower + way, first * slower + way, 0 * cycles, fits)
+
+    def _bursts(self, storage: ArrayStorage, extents: Array, step: Array) -> Array:
+        """Of a box, on average. Its runs of addresses start at multiples of `step`, and of the pitch of its rows."""
+        shape = storage.array.shape
+        burst = self.target.burst_words(self._tier(storage), storage.array.precision)
+        run, pitch, is_open = extents[-1], np.gcd(step.astype(np.int64), shape[-1]), extents[-1] == shape[-1]
+        for axis in reversed(range(len(shape) - 1)):
+            run = np.where(is_open, run * extents[axis], run)
+            is_open = is_open & (extents[axis] == shape[axis])
+        start = np.gcd(pitch, burst)
+        found: Array = extents.prod(0) / run * (np.ceil(run / start) * start + burst - start) / burst
+        return found
+
+    def _sharings(self, plan: Plan) -> tuple[list[int], list[int]]:
+        """The copies of a buffer, and the memory units of a pool, that are worth a try."""
+        most = max((len(each.copies) for each in plan.storages if not each.pools), default=1)
+        pooled = sum(len(loads) for each in plan.storages if each.pools for loads in each.copies)
+        copies = {MAX_COPIES, *(ceil(most / each) for each in (2, 3) if most > 1)}
+        return sorted(copies, reverse=True), sorted({ceil(pooled / each) for each in (2, 3, 5, 16)} - {0}) or [1]
+
+    def _paces(self, plan: Plan, copies: int, pools: int) -> tuple[dict[NestLoop | None, int], int]:
+        """Each loop's II, and the memory units of an instance."""
+        busy, sizes = defaultdict[object, Counter[NestLoop | None]](Counter), dict[object, int]()
+        for number, each in enumerate(plan.storages):
+            key = each.drains if each.pools else f"{number}"
+            sizes[key] = 1 if each.drains else pools if each.pools else min(copies, len(each.copies))
+            for found in each.copies or [each.stores]:
+                skew = best_skew(found, self.partition, each.array.precision)
+                for access in found:
+                    cycles = bank_cycles(access, self.partition, skew, each.array.precision)
+                    busy[key].update(dict.fromkeys((None, *around(access.item.scope)), cycles))
+        scopes = None, *loops(self.partition.body)
+        return {x: max(1, *(ceil(own[x] / sizes[key]) for key, own in busy.items())) for x in scopes}, sum(
+            sizes.values()
+        )
+
+    def _busy(self, scope: NestLoop | None, cuts: _Cuts, iis: dict[NestLoop | None, int]) -> Array:
+        """How far the loops inside a scope advance the clock."""
+        total, cut = np.zeros(cuts.sizes.shape[1]), {level.loops[0]: at for at, level in enumerate(self.levels)}
+        for loop in (each for each in self.partition.steps[scope] if isinstance(each, NestLoop)):
+            length = cuts.sizes[cut[loop]] if loop in cut else len(self.problem.forms.values(loop) or ())
+            trips = np.ceil(length / self.lanes.get(loop.number, 1))
+            total += trips * self._busy(loop, cuts, iis) + (trips - 1) * iis[loop]
+        return total
+
+
+def is_plain(plan: Plan) -> bool:
+    """Whether each array is only read or only written, through buffers that loop indexes address."""
+    one_way = all(each.box and not each.fills_drain and bool(each.copies) != each.drains for each in plan.storages)
+    return one_way and not plan.hindrance and not plan.cells.join and any(map(own_accesses, plan.storages))
