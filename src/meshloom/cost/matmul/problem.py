@@ -186,8 +186,9 @@ class Units:
 
     @property
     def lodges(self) -> Many:
-        """Whether the problem's lodger is in C's home. Stores that write the same rows leave it no input."""
-        return bool(self._problem.lodger) & (ceil_div(self._s.cols, self._s.gather_cols) <= self.pieces)
+        """Whether the problem's lodger is in C's home. Each store then needs a unit of its own, and rows too."""
+        problem, alone = self._problem, ceil_div(self._s.cols, self._s.gather_cols) <= self.pieces
+        return bool(problem.lodger) & alone & (self.stores <= problem.home_pmus(problem.windows["C"].tensor))
 
     @cached_property
     def pmus(self) -> Many:
