@@ -15,6 +15,13 @@ class BankUser(NamedTuple):
     ahead: int = 1
 
 
+def holdings(stretch: range, size: int, units: int) -> dict[int, float]:
+    """The share of a stretch of addresses that lies in each place of a home, for a tensor of `size` elements."""
+    places = range(stretch[0] * units // size, stretch[-1] * units // size + 1)
+    each = size / units
+    return {at: (min(stretch.stop, (at + 1) * each) - max(stretch.start, at * each)) / len(stretch) for at in places}
+
+
 def passing(held: Sequence[float], end: int) -> list[float]:
     """What each unit of a chain sends, given what it holds: its own, and all that is on its way to number `end`."""
     sent = list(held)

@@ -1,12 +1,12 @@
 """The model's account of a placed phase whose regions hand blocks of rows on to one another."""
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from functools import cached_property
 from math import ceil, prod
 from typing import NamedTuple
 
-from meshloom.cost.banks import BankUser, in_turns, passing
+from meshloom.cost.banks import BankUser, holdings, in_turns, passing
 from meshloom.cost.estimate import Estimate, Limit, StageRow, stage_row
 from meshloom.cost.graph_bound import lower_bound
 from meshloom.cost.links import chain_latency, move_latency, net_latency
@@ -19,16 +19,20 @@ from meshloom.cost.regions import (
     sweep_cycles,
     through_buffer,
 )
-from meshloom.cost.traffic import box_bursts
+from meshloom.cost.traffic import box_bursts, origins
 from meshloom.design.access import Access, Pin
 from meshloom.design.blocks import Move, Product, RowFold
 from meshloom.design.design import Design, Stage
 from meshloom.design.program import Loop, Op
 from meshloom.design.roles import RESULT_PREFIX
 from meshloom.design.wiring import wiring_of
+from meshloom.ir.addresses import stretch_of
 from meshloom.ir.graph import Graph
 from meshloom.ir.rounding import ceil_div
 from meshloom.target.rdu import Rdu
+
+FIRST_LEVEL = 2
+"""That of the stages which take what is loaded."""
 
 
 class _StageWork(NamedTuple):
@@ -90,15 +94,19 @@ class _RowwiseModel:
             self.work[number] = work._replace(cycles=[each * total / work.total for each in work.cycles])
 
     def _vectors(self, access: Access, loops: dict[str, int], writing: bool) -> Iterator[tuple[Hashable, float]]:
-        """Those that pass each of its units. A stream's words are taken to lie evenly in the units that it reaches."""
+        """Those that pass each of its units. A stream's words are taken to lie evenly in its stretch of a home."""
         layout = self.phase.windows.get(access.box.memory)
         buffer = self.buffers[layout.tensor if layout else access.box.memory]
         words = self.target.bank_words(buffer.precision)
         if not layout:
             yield (access.pin.unit, True), prod(loops.values()) * prod(access.box.extent) / words
             return
-        units = sorted(access.units)
-        held = [box_bursts(layout, access.box, loops, words) / len(units)] * len(units)
+        starts = zip(origins(access.box, loops), access.box.extent, strict=True)
+        indexes, size = [range(each.min(), each.max() + n) for each, n in starts], self.tensors[layout.tensor].size
+        places = holdings(stretch_of(layout, size, indexes) or range(1), size, len(buffer.units))
+        shares, units = {buffer.units[at]: share for at, share in places.items()}, sorted(access.units)
+        bursts = box_bursts(layout, access.box, loops, words)
+        held = [bursts * shares.get(unit, 0) for unit in units]
         moved = held if writing else passing(held, units.index(access.pin.unit))
         yield from (((unit, writing), vectors) for unit, vectors in zip(units, moved, strict=True))
 
@@ -117,6 +125,7 @@ class _RowwiseModel:
             blocks, own, dram = prod(loops.values()), 0.0, 0.0
             for op in ops:
                 busy = self._product(op) if isinstance(op, Product) else self._move(op)
+                is_paced = stage.level > 0 or self._is_narrow(op)
                 for access in (*op.reads, *op.writes) if isinstance(op, Move) else ():
                     if not (layout := self.phase.windows.get(access.box.memory)):
                         continue
@@ -125,10 +134,10 @@ class _RowwiseModel:
                         layout, access.box, loops, self.target.burst_words(tensor.tier, tensor.precision)
                     )
                     if tensor.tier == "sram":
-                        busy = max(busy * (stage.level > 0), bursts / blocks, 1)
+                        busy = max(busy * is_paced, bursts / blocks, 1)
                     else:
                         moved = bursts * self.target.drams[tensor.tier].burst_bytes
-                        busy = max(busy * (stage.level > 0), moved / blocks / self.target.ag.bytes_per_cycle, 1)
+                        busy = max(busy * is_paced, moved / blocks / self.target.ag.bytes_per_cycle, 1)
                         dram += moved / self.target.bytes_per_cycle(tensor.tier, access in op.writes)
                         size += moved
                 own += busy
@@ -137,6 +146,11 @@ class _RowwiseModel:
             shared.append(dram)
             latency = latency or self._latency(ops[-1])
         return _StageWork(counts, cycles, latency, (shared[0] / counts[0], sum(shared)), size, shared)
+
+    def _is_narrow(self, op: Move | Product) -> bool:
+        """Whether a load has fewer lanes than its memory would serve."""
+        buffer = self.buffers.get(op.writes[0].box.memory)
+        return bool(buffer and isinstance(op, Move) and op.lanes < self.target.move_lanes(buffer.precision))
 
     def _move(self, move: Move) -> float:
         _, rows, columns = max(read.sent.extent for read in move.reads)
@@ -199,11 +213,14 @@ class _RowwiseModel:
                     else:
                         rounds = through_buffer(writer.cycles, held, writer.counts, round_trip, channel.credits)
                         paces[number].append(rounds + channel.credits * held[-1])
+        storing = defaultdict[int, float](float)
+        for number in paces:
+            storing[phase.stages[number].level] += work[number].dram[1]
         top = min(phase.stages[number].level for number in paces)
         slowed = self._slowed(max(map(max, paces.values())))
         for number, own in paces.items():
             level, each = phase.stages[number].level, work[number]
-            total = max(*own, each.total + stalls[number], slowed * (level == top))
+            total = max(*own, each.total + stalls[number], slowed * (level == top), storing[level])
             yield RegionTime(
                 level, each.cycles[0], total, each.cycles[-1], each.latency + onward[number], ready[number], fed[number]
             )
@@ -221,10 +238,15 @@ class _RowwiseModel:
 
     @cached_property
     def _loaded(self) -> float:
-        """When the DRAM has moved all but the results of the tiles that are still on their way."""
-        stored = self.dram_cycles - sum(each.dram[1] for each in self._loads)
-        way = {stage.level: x.latency + x.cycles[-1] for x, stage in zip(self.work, self.phase.stages, strict=True)}
-        return self.dram_cycles - stored * min(1, 1 / self._tiles + sum(way.values()) / self.dram_cycles)
+        """When the DRAM has moved all but the results of the tiles that are still on their way. It is sooner if the
+        loads have it to themselves for most of their time, before the first results come to take their share."""
+        fetched = sum(each.dram[1] for each in self._loads)
+        levels = {stage.level: each for each, stage in zip(self.work, self.phase.stages, strict=True)}
+        way = sum(each.latency + each.cycles[-1] for each in levels.values()) - levels[max(levels)].latency
+        behind = (self.dram_cycles - fetched) * min(1, max(1 / self._tiles, way / self.dram_cycles))
+        streams, loads = (sum(bool(each.dram_bytes) for each in own) for own in (self.work, self._loads))
+        alone = min(fetched, way - levels[max(levels)].cycles[-1])
+        return min(self.dram_cycles - behind, alone + (fetched - alone) * streams / loads)
 
     def _slowed(self, busiest: float) -> float:
         """The steps' time where the DRAM holds them up for part of the run only: while second factors come in, or in
@@ -269,7 +291,9 @@ def estimate(design: Design) -> Estimate:
     iterations, dram_cycles = ceil(work[busiest].total), ceil(model.dram_cycles)
     fill = ceil(max(0, cycles - max(region.total for region in model.regions)))
     pcus = sum(unit.kind == "pcu" for unit in phase.units)
-    operand = model.buffers[products[0].reads[0].box.memory].precision
+    fed = (op for op, stage in zip(firsts, phase.stages, strict=True) if stage.level == FIRST_LEVEL)
+    working: Sequence[Move | Product] = products or [*fed]
+    operand, copies = model.buffers[working[0].reads[0].box.memory].precision, sum(map(_instances, working))
     cells = sum(_cells(op, target.lanes(operand)) * _instances(op) for op in firsts)
     multiplied = sum(
         _macs(op) * prod(loops.values())
@@ -280,8 +304,8 @@ def estimate(design: Design) -> Estimate:
     limit, limited_by = _limit(model, busiest, isinstance(firsts[busiest], Product), pcus)
     return Estimate(
         precision=operand,
-        par=sum(len(op.multipliers) for op in products),
-        par_capacity=target.pcus - pcus + sum(len(op.multipliers) for op in products),
+        par=copies,
+        par_capacity=target.pcus - pcus + copies if products else target.pcus * copies // pcus,
         stages=tuple(_stage_rows(model, firsts, target.lanes(operand))),
         token_cycles=(tuple(cycles / sum(work[channel.writer].counts) for channel in phase.channels),),
         fu_share=cells / (pcus * target.pcu.stages),
@@ -298,7 +322,7 @@ def estimate(design: Design) -> Estimate:
         limited_by=limited_by,
         macs=graph.macs,
         flops=2 * min(graph.macs, multiplied) * operand.is_float,
-        peak_macs=target.peak_macs(operand) * max(1, graph.macs / multiplied),
+        peak_macs=target.peak_macs(operand) * max(1, graph.macs / (multiplied or graph.macs or 1)),
         details={"regions": len(phase.regions), "issued_macs": multiplied},
     )
 

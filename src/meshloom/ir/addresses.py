@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.lib.stride_tricks import as_strided
 
 from meshloom.ir.formats import Array
@@ -43,6 +44,21 @@ def addresses(layout: Layout, ranges: Sequence[range]) -> tuple[Array, Array]:
     for place, border in zip(places, layout.borders, strict=True):
         real &= (place >= 0) & (place < border.limit)
     return address, real
+
+
+def stretch_of(layout: Layout, size: int, indexes: Sequence[range]) -> range:
+    """The addresses from the least to the greatest that these indexes give, in a tensor of `size` elements."""
+    low = high = layout.offset
+    for axis, length, own in zip(layout.axes, layout.shape, indexes, strict=True):
+        if not (inside := range(max(own.start, 0), min(own.stop, length))):
+            return range(0)
+        if len(axis) == 1:
+            steps = [inside[0] * axis[0].stride, inside[-1] * axis[0].stride]
+        else:
+            table = addresses(Layout("", (tuple(replace(digit, border=-1) for digit in axis),)), [inside])[0]
+            steps = [int(table.min()), int(table.max())]
+        low, high = low + min(steps), high + max(steps)
+    return range(max(low, 0), min(high + 1, size))
 
 
 def gather(layout: Layout, flat: Array, ranges: Sequence[range]) -> Array:

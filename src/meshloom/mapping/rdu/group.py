@@ -66,8 +66,8 @@ class _GraphReader:
 
     def group(self, row_order: tuple[Digit, ...]) -> Group:
         graph, operations = self.graph, self.operations
-        if len(operations) < len(graph.nodes) or not any(map(_is_product, operations)):
-            raise _refusal("it is not a product among other operations")
+        if len(operations) < len(graph.nodes) or not any(each.combiner for each in operations):
+            raise _refusal("it is not a product or a reduction among other operations")
         if len(operations) > MAX_OPERATIONS:
             raise _refusal(f"it has over {MAX_OPERATIONS} operations")
         for each in operations:
@@ -93,6 +93,8 @@ class _GraphReader:
 
     def _frames(self, row_order: tuple[Digit, ...]) -> dict[str, Layout]:
         """Each tensor that follows from the last contraction, as a matrix like that contraction's result."""
+        if not has_product(self.graph):
+            return self._rows_of_a_nest()
         first = max(at for at, each in enumerate(self.operations) if _is_product(each))
         contraction = self.operations[first]
         made = {each.result.tensor for each in self.operations[:first]}
@@ -106,6 +108,14 @@ class _GraphReader:
                     frames[each.result.tensor] = folded(each.result, folding)
                     break
         return frames
+
+    def _rows_of_a_nest(self) -> dict[str, Layout]:
+        """With no product, the tensors that are written at each point of a reduction, in the rows that it folds."""
+        fold = next(each for each in self.operations if each.combiner)
+        sides = ([at for at, each in enumerate(fold.iterators) if each == kind] for kind in ("parallel", "reduce"))
+        axes = (), *(whole(side, fold.sizes) for side in sides)
+        points = (each for each in self.operations if each.sizes == fold.sizes and not each.combiner)
+        return {each.result.tensor: folded(each.result, axes) for each in points}
 
     def _value(self, matrix: Layout, before: int) -> MatrixTerm:
         """What the elements of `matrix` are once the first `before` operations have run."""
@@ -164,6 +174,10 @@ class _GraphReader:
             return self.terms.of(MatrixTerm("scalar", scalar=Immediate(node.value)))
         assert isinstance(node, Apply)
         return self.terms.of(MatrixTerm(node.op, tuple(self._expression(arg, values) for arg in node.args)))
+
+
+def has_product(graph: Graph) -> bool:
+    return any(map(_is_product, graph.operations))
 
 
 def _is_product(operation: Operation) -> bool:

@@ -4,13 +4,9 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from msgspec.structs import replace
-
 from meshloom.design.access import Access, Box, Pin
 from meshloom.design.design import Buffer
 from meshloom.errors import exhausted
-from meshloom.ir.addresses import addresses
-from meshloom.ir.layout import Layout
 from meshloom.ir.tensor import Tensor
 from meshloom.ir.workload import Options
 from meshloom.mapping.builder import PhaseBuilder
@@ -138,18 +134,3 @@ def _least_taken(touched: Sequence[range], units: int) -> list[range]:
         ends[unit] += 1
         found.append(range(unit, unit + 1))
     return found
-
-
-def stretch_of(layout: Layout, size: int, indexes: Sequence[range]) -> range:
-    """The addresses from the least to the greatest that these indexes give, in a tensor of `size` elements."""
-    low = high = layout.offset
-    for axis, length, own in zip(layout.axes, layout.shape, indexes, strict=True):
-        if not (inside := range(max(own.start, 0), min(own.stop, length))):
-            return range(0)
-        if len(axis) == 1:
-            steps = [inside[0] * axis[0].stride, inside[-1] * axis[0].stride]
-        else:
-            table = addresses(Layout("", (tuple(replace(digit, border=-1) for digit in axis),)), [inside])[0]
-            steps = [int(table.min()), int(table.max())]
-        low, high = low + min(steps), high + max(steps)
-    return range(max(low, 0), min(high + 1, size))

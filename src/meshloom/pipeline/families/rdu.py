@@ -7,6 +7,7 @@ from meshloom.cost.estimate import Estimate
 from meshloom.cost.group_roofline import is_pipeline
 from meshloom.design.design import Design
 from meshloom.design.gemm_schedule import GemmSchedule
+from meshloom.design.region import StreamSchedule
 from meshloom.errors import Refused
 from meshloom.ir.function import Function
 from meshloom.ir.gemm import Gemm
@@ -26,7 +27,7 @@ class RduFamily(Family[Rdu]):
     takes = (Gemm, Function, Graph)
 
     def map(self, workload: Workload, options: Options, args: Mapping[str, Any]) -> Design:
-        if isinstance(workload, Graph) and not self.joins(workload):
+        if isinstance(workload, Graph) and self._streams_rows(workload):
             from meshloom.mapping.rdu.rowwise import map_rowwise
 
             return map_rowwise(workload, self.target, options)
@@ -40,7 +41,7 @@ class RduFamily(Family[Rdu]):
         return map_function(workload, self.target, options, args)
 
     def unplaced_cycles(self, workload: Workload, options: Options) -> float | None:
-        if isinstance(workload, Graph) and not self.joins(workload):
+        if isinstance(workload, Graph) and self._streams_rows(workload):
             from meshloom.mapping.rdu import rowwise
 
             return rowwise.unplaced_cycles(workload, self.target, options)
@@ -49,6 +50,9 @@ class RduFamily(Family[Rdu]):
 
             return matmul.unplaced_cycles(workload, self.target, options)
         return None
+
+    def _streams_rows(self, group: Graph) -> bool:
+        return not self.joins(group) if group.macs else takes_rows(group, self.target)
 
     def prepare(self, graph: Graph, options: Options) -> list[Rewrite]:
         from meshloom.mapping.rdu.matmul.long_sums import in_parts
@@ -98,7 +102,7 @@ class RduFamily(Family[Rdu]):
         return ("group", "loops") if _is_thin(group) else ("group",)
 
     def estimate(self, design: Design) -> Estimate:
-        if len(design.phases[0].regions) > 2:
+        if len(design.phases[0].regions) > 2 or isinstance(design.phases[0].schedule, StreamSchedule):
             from meshloom.cost import rowwise
 
             return rowwise.estimate(design)
@@ -123,6 +127,16 @@ class RduFamily(Family[Rdu]):
         from meshloom.verify import equivalence
 
         return equivalence.smtlib(design.rewritten)
+
+
+def takes_rows(group: Graph, target: Rdu) -> bool:
+    """Whether it can run as a pipeline of rows."""
+    from meshloom.mapping.rdu.rowwise import steps_of
+
+    try:
+        return bool(steps_of(group, target))
+    except Refused:
+        return False
 
 
 def _is_thin(group: Graph) -> bool:

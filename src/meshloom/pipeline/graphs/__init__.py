@@ -17,7 +17,7 @@ from meshloom.ir.graph import Call, Graph, Operation
 from meshloom.ir.rewrites import Rewrite
 from meshloom.ir.workload import Options, Workload
 from meshloom.pipeline.families import family
-from meshloom.pipeline.graphs.forms import GroupForm, is_long_and_large, last_is_best, variants
+from meshloom.pipeline.graphs.forms import GroupForm, is_long_and_large, is_norm_pipeline, last_is_best, variants
 from meshloom.pipeline.graphs.parts import MappedPart, PartMapper, PartRequest
 from meshloom.pipeline.graphs.precedent import Precedent
 from meshloom.pipeline.graphs.preloading import Preloader
@@ -161,7 +161,7 @@ class _GraphMapper:
         least, saved = sum(lower_bound(group, mapper.target) for group in apart), (len(apart) - 1) * each_call
         if saved < MERGING_GAIN * least or self.chip.declines(together):
             return False
-        first, *others = (self._alone(variants(group, self.target)[0]) for group in (together, *apart))
+        first, *others = map(self._likeliest, (together, *apart))
         hoped = mapper.hoped_cycles(first)
         return hoped <= least + saved or hoped < sum(map(mapper.hoped_cycles, others)) + saved
 
@@ -242,7 +242,7 @@ class _GraphMapper:
 
     def _compared(self, together: Graph, apart: Sequence[Graph]) -> str:
         """Why the groups are better left apart, if they are."""
-        first, *others = (self._alone(variants(group, self.target)[0]) for group in (together, *apart))
+        first, *others = map(self._likeliest, (together, *apart))
         mapper, each_call = self._judge(together)
         saved = (len(apart) - 1) * each_call
         slower = f"the model finds them {'faster' if self.options.minimize == 'time' else 'thriftier'} apart"
@@ -262,7 +262,9 @@ class _GraphMapper:
         """The model chooses where a group has several variants, starting from the last. What the target declines as the
         first, such as a format that it does not multiply, stays refused. A schedule that the user gives is for that."""
         groups = {id(call.callee): call.callee for call in graph.calls if isinstance(call.callee, Graph)}
-        offered = {key: variants(group, self.target) for key, group in groups.items()}
+        offered = {
+            key: variants(group, self.target, self.is_model and not self.ordered) for key, group in groups.items()
+        }
         chosen, free = {key: each[0] for key, each in offered.items()}, self.is_free and not self.ordered
         if self.is_model and free:
             trusted = (key for key in groups if _signature(groups[key]) not in self.suspects)
@@ -294,6 +296,10 @@ class _GraphMapper:
 
     def _open(self, offered: list[GroupForm]) -> list[GroupForm]:
         return [each for each in offered if not self.precedent.rules_out(each.form, each.group)] or offered
+
+    def _likeliest(self, group: Graph) -> PartRequest:
+        offered = variants(group, self.target, self.is_model and not self.ordered)
+        return self._alone(offered[-1 if is_norm_pipeline(offered[-1]) else 0])
 
     def _alone(self, variant: GroupForm) -> PartRequest:
         options = self.for_products if variant.group.macs else self.for_others

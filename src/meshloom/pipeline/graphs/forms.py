@@ -8,6 +8,7 @@ from meshloom.ir.graph import Graph, Operation
 from meshloom.ir.tensor import Tensor
 from meshloom.mapping.rdu.capacity import is_sketched
 from meshloom.pipeline.families import family
+from meshloom.pipeline.families.rdu import takes_rows
 from meshloom.pipeline.graphs.residency import SRAM_SHARE
 from meshloom.target.families import AnyTarget
 from meshloom.target.rdu import Rdu
@@ -19,6 +20,8 @@ CHUNKS = 2048, 16384
 """The fewest and the most points in one chunk of a split reduction: it pays for a tile, and fits in one."""
 FEW_ROWS_SHARE = 0.25
 """A reduction is worth splitting if it has fewer rows than this share of the compute units."""
+PIPELINED_ROWS = 32
+"""A norm or a softmax with so many rows is faster as a pipeline of them than as loops."""
 FEW_INSTANCES = 6
 """A window takes a memory unit for each tap of its image and of its filter. Where that leaves room for fewer instances,
 the filter's are worth sparing."""
@@ -33,8 +36,8 @@ class GroupForm(NamedTuple):
     form: CalleeForm
 
 
-def variants(group: Graph, target: AnyTarget) -> list[GroupForm]:
-    """The first is the usual one."""
+def variants(group: Graph, target: AnyTarget, is_model: bool = False) -> list[GroupForm]:
+    """The first is the usual one. Only in a model may a group with no product be a pipeline of rows."""
     found = [GroupForm(group, form) for form in family(target).forms(group)]
     if isinstance(target, Rdu) and len(found) > 1 and found[-1].form == "loops":
         scarce = target.pmus < FEW_INSTANCES * 2 * group.operations[0].fold_size
@@ -47,9 +50,25 @@ def variants(group: Graph, target: AnyTarget) -> list[GroupForm]:
                 if (spread := split(group, chunk, ABREAST if is_sketched(target) else 1))
                 else []
             )
+        elif is_model and not group.macs and _has_many_rows(group, target):
+            found.append(GroupForm(group, "group"))
         elif is_sketched(target) and (blocks := by_blocks(group)):
             found.append(GroupForm(blocks, "loops"))
     return found
+
+
+def _has_many_rows(group: Graph, target: Rdu) -> bool:
+    """Whether it passes over rows that lie together, and has enough of them for its passes to overlap."""
+    fold = next((each for each in group.operations if "reduce" in each.iterators), None)
+    if not fold or fold.result_size < PIPELINED_ROWS or fold.fold_size < target.pcu.lanes:
+        return False
+    layouts = (layout for each in group.operations if each.sizes == fold.sizes for layout in each.layouts)
+    return all(layout.axes[-1][0].stride in (0, 1) for layout in layouts) and takes_rows(group, target)
+
+
+def is_norm_pipeline(variant: GroupForm) -> bool:
+    """Whether it is a pipeline of rows with no product."""
+    return variant.form == "group" and not variant.group.macs
 
 
 def is_long_and_large(tensors: Mapping[str, Tensor], target: AnyTarget, copies: int, operation: Operation) -> bool:
@@ -64,6 +83,8 @@ def last_is_best(offered: Sequence[GroupForm], target: AnyTarget) -> bool:
     if not isinstance(target, Rdu) or len(offered) == 1:
         return False
     group = offered[0].group
+    if is_norm_pipeline(offered[-1]):
+        return True
     return _channels_are_last(group, target) if group.macs else _needs_split(group, target)
 
 

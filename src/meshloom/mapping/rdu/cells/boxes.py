@@ -9,6 +9,7 @@ from meshloom.design.access import Access, Affine, Box, Pin
 from meshloom.design.blocks import Move
 from meshloom.design.cells import View
 from meshloom.design.design import Buffer
+from meshloom.ir.addresses import stretch_of
 from meshloom.ir.layout import Layout, dense, row_major, strided
 from meshloom.mapping.builder import PhaseBuilder
 from meshloom.mapping.lowering.dependence import NestAccess
@@ -17,7 +18,7 @@ from meshloom.mapping.rdu.cells.banks import best_skew
 from meshloom.mapping.rdu.cells.instances import Instance
 from meshloom.mapping.rdu.cells.plan import Plan
 from meshloom.mapping.rdu.cells.storage import MAX_POOLED, ArrayStorage
-from meshloom.mapping.rdu.homes import MemoryEnd, stretch_of
+from meshloom.mapping.rdu.homes import MemoryEnd
 
 LOAD, COMPUTE, STORE = range(3)
 """The levels of the metapipeline."""

@@ -11,10 +11,11 @@ from meshloom.design.design import Buffer, Phase
 from meshloom.design.gemm_schedule import GemmSchedule
 from meshloom.design.program import Op, Signal, Wait
 from meshloom.design.region import StreamSchedule
+from meshloom.ir.addresses import stretch_of
 from meshloom.ir.precision import Precision
 from meshloom.ir.workload import Dataflow
 from meshloom.mapping.builder import PhaseBuilder
-from meshloom.mapping.rdu.homes import Homes, MemoryEnd, stretch_of
+from meshloom.mapping.rdu.homes import Homes, MemoryEnd
 from meshloom.mapping.rdu.matmul.line_buffers import LineBand
 from meshloom.mapping.rdu.matmul.loops import TileLoops, only
 from meshloom.mapping.rdu.matmul.stores import ResultPiece, Stores, StoreSource

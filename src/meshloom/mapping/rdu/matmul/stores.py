@@ -13,9 +13,10 @@ from meshloom.design.design import Buffer
 from meshloom.design.gemm_schedule import GemmSchedule
 from meshloom.design.program import Op, Signal, Wait
 from meshloom.design.roles import STORE_PREFIX
+from meshloom.ir.addresses import stretch_of
 from meshloom.ir.tensor import Tensor
 from meshloom.mapping.rdu.held import CopyReader, HeldOperand
-from meshloom.mapping.rdu.homes import Homes, MemoryEnd, stretch_of
+from meshloom.mapping.rdu.homes import Homes, MemoryEnd
 from meshloom.mapping.rdu.matmul.line_buffers import FILL
 from meshloom.mapping.rdu.matmul.loops import TileLoops
 from meshloom.mapping.rdu.matmul.task import MatmulTask

@@ -1,4 +1,4 @@
-"""Maps products and row reductions that share their rows, such as attention, as the regions of one phase.
+"""Maps products and reductions that share their rows, such as attention or a norm, as the regions of one phase.
 
 A block of whole rows goes from region to region through on-chip buffers, so nothing between them reaches DRAM.
 """
@@ -71,7 +71,7 @@ def _variants(graph: Graph, target: Rdu, options: Options) -> tuple[tuple[Tensor
 def steps_of(graph: Graph, target: Rdu) -> Steps:
     """Refuses a group that is not of this form. It makes no search."""
     steps = Steps(group_of(graph), target)
-    if not steps.multiplies or len(steps.steps) < 3:
+    if len(steps.steps) - bool(steps.multiplies) < 2:
         raise steps.refusal("there is one product at most")
     return steps
 

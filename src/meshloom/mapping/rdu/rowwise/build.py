@@ -61,7 +61,10 @@ class RowBuilder:
         self._teams = list(product(range(plan.squads), range(plan.teams)))
         self._counters = list(self._numbered())
         self._names = {link: f"{'rows' if link.maker else 'in'}{at}" for at, link in enumerate(self.steps.links)}
-        self._buffers = {(link, team): self._link_buffer(link, team) for link in self._names for team in self._teams}
+        self._sharers = {link: group for group in plan.sharing for link in group}
+        self._buffers: dict[tuple[StepLink, Team], Buffer] = {}
+        for link, team in product(self._names, self._teams):
+            self._buffers[link, team] = self._link_buffer(link, team)
         self._readers: dict[str, int] = {}
         self._handovers: list[_Handover] = []
         self._work: dict[int, Callable[[Counters], list[Op]]] = {}
@@ -75,7 +78,6 @@ class RowBuilder:
             for name, tensor in self.steps.tensors.items()
         }
         self._streams = home_streams(plan)
-        self._abreast = self._streams.abreast
 
     def build(self) -> Phase:
         schedules, budgets = list[Schedule](), []
@@ -138,6 +140,9 @@ class RowBuilder:
         rows = plan.pitch if link in plan.kept else plan.height
         shape = (1, self.steps.held[link]) if link in self.steps.held else (rows, plan.stored_columns(link))
         m, _, k = plan.multipliers[link.user].lanes if isinstance(link.user, RowProduct) else (1, 1, 1)
+        if (first := self._sharers.get(link, [link])[0]) != link:
+            units = self._buffers[first, team].units
+            return self.phase.buffer(Buffer(name, link.precision, (1, *shape), plan.slots(link)[0], units, (m, k)))
         return self._buffer(name, link.precision, shape, plan.slots(link), (m, k))
 
     def _rows(self, buffer: Buffer, now: Counters, columns: int, start: int = 0) -> Box:
@@ -147,7 +152,7 @@ class RowBuilder:
         return Box(buffer.name, (Affine(), Affine(), Affine(start)), extent, now.tile)
 
     def _pcu(self, name: str, team: Team) -> int:
-        band, side = divmod(team[0], self._abreast)
+        band, side = divmod(team[0], self.plan.abreast)
         place = band * self.plan.teams + team[1], side * self.plan.team_pcus + self._places[team]
         unit = self.grid[place] = self.phase.unit(name, "pcu")
         self._places[team] += 1
@@ -354,14 +359,14 @@ class RowBuilder:
 
     def _program(self) -> None:
         """Puts each stage's work between its waits and its signals, in the loops of every segment."""
-        phase = self.phase
+        plan, phase = self.plan, self.phase
         waits: dict[tuple[int, int], list[Op]] = defaultdict(list)
         signals: dict[tuple[int, int], list[Op]] = defaultdict(list)
         for link, held in self._held.items():
             phase.region = self.steps.steps.index(link.user)
             self._window(self._names[link], held.layout)
             source = self._end(held.layout, f"fill {self._names[link]}", StreamName(link))
-            channel = held.finish(source, self.steps.target.move_lanes(link.precision), 0)
+            channel = held.finish(source, plan.fill_lanes(link), 0)
             for stage, _ in held.readers:
                 waits[stage, _ONCE].append(Wait(channel, "token"))
         rates: dict[int, int] = {}

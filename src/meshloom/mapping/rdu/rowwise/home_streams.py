@@ -5,13 +5,14 @@ from collections.abc import Hashable, Iterator
 from functools import cached_property
 from itertools import accumulate, product
 from math import prod
+from operator import add
 from typing import NamedTuple
 
-from meshloom.cost.banks import BankUser, in_turns, passing
+from meshloom.cost.banks import BankUser, holdings, in_turns, passing
 from meshloom.cost.links import chain_latency
+from meshloom.ir.addresses import stretch_of
 from meshloom.ir.layout import Layout
 from meshloom.ir.record import by_identity
-from meshloom.mapping.rdu.homes import stretch_of
 from meshloom.mapping.rdu.rowwise.plan import RowPlan, Streamed
 from meshloom.mapping.rdu.rowwise.steps import RowProduct, StepLink, Steps
 
@@ -28,12 +29,17 @@ class StreamName(NamedTuple):
 
 
 class HomeStream(NamedTuple):
-    """It takes those cycles for its `first` block and in `total`. `units` are places in the home of `tensor`."""
+    """It takes those cycles for its `first` block and in `total`. `held` has the share of its words at each place
+    in the home of `tensor`."""
 
     tensor: str
-    units: range
+    held: dict[int, float]
     first: float
     total: float
+
+    @property
+    def units(self) -> range:
+        return range(first := next(iter(self.held)), first + len(self.held))
 
 
 class HomeStreams:
@@ -56,7 +62,7 @@ class HomeStreams:
         plan, steps = self.plan, self.steps
         for link, words in steps.held.items():
             if (layout := steps.layout_of(link)).tensor in steps.homes:
-                cycles = words / steps.target.move_lanes(link.precision)
+                cycles = words / plan.fill_lanes(link)
                 yield StreamName(link), _stream(steps, layout, [range(n) for n in layout.shape], cycles, cycles)
         for key in (key for key in plan.loads if steps.tensor_of(key) in steps.homes):
             layout, parts, share = steps.layout_of(key), plan.parts(key), plan.share(key)
@@ -72,9 +78,15 @@ class HomeStreams:
         sent, outputs, units = self._sent[stream.tensor], self._outputs[stream.tensor], stream.units
         if name in self.ends:
             self._book(name, -1)
-        each = stream.total / len(units)
-        down = [0, *accumulate((sent[unit] + each * at for at, unit in enumerate(units, 1)), max)]
-        up = [0, *accumulate((sent[unit] + each * at for at, unit in enumerate(reversed(units), 1)), max)]
+        down, up = (
+            [
+                0,
+                *accumulate(
+                    map(add, (sent[at] for at in way), accumulate(stream.total * stream.held[at] for at in way)), max
+                ),
+            ]
+            for way in (units, units[::-1])
+        )
         hop = chain_latency(self.steps.target, 1)
 
         def cost(end: int) -> float:
@@ -100,8 +112,8 @@ class HomeStreams:
         return range(min(units.start, end), max(units.stop, end + 1))
 
     def _shares(self, name: StreamName) -> dict[int, float]:
-        chain, units = self.chain(name), self.reads[name].units
-        sent = passing([(unit in units) / len(units) for unit in chain], self.ends[name] - chain.start)
+        chain, held = self.chain(name), self.reads[name].held
+        sent = passing([held.get(unit, 0) for unit in chain], self.ends[name] - chain.start)
         return dict(zip(chain, sent, strict=True))
 
     @cached_property
@@ -116,7 +128,7 @@ class HomeStreams:
             longest = max(self.ends[name] - chain[0], chain[-1] - self.ends[name])
             latencies[name] = chain_latency(self.steps.target, 1 + longest)
         for name, stream in self.writes.items():
-            shares = {(stream.tensor, unit): 1 / len(stream.units) for unit in stream.units}
+            shares = {(stream.tensor, unit): share for unit, share in stream.held.items()}
             users[name] = BankUser(shares, 0, stream.total)
         found: HomeCycles = {}
         for name, (first, total) in zip(users, in_turns(list(users.values())), strict=True):
@@ -128,22 +140,11 @@ class HomeStreams:
         assert isinstance(name.of, RowProduct)
         return self.plan.feed_slots(name.of)
 
-    @property
-    def abreast(self) -> int:
-        """So many squads work on the same stretch of a home, and should lie side by side."""
-        for streams in (self.writes, self.reads):
-            firsts = [
-                each.units for name, each in streams.items() if not name.start and name.of == next(iter(streams)).of
-            ]
-            if len(firsts) == self.plan.squads and self.plan.has_stretches:
-                return firsts.count(firsts[0])
-        return 1
-
 
 def _stream(steps: Steps, layout: Layout, indexes: list[range], first: float, total: float) -> HomeStream:
     size, units = steps.tensors[layout.tensor].size, steps.homes[layout.tensor]
     own = stretch_of(layout, size, indexes) or range(size - 1, size)
-    return HomeStream(layout.tensor, range(own[0] * units // size, own[-1] * units // size + 1), first, total)
+    return HomeStream(layout.tensor, holdings(own, size, units), first, total)
 
 
 def _writes(plan: RowPlan) -> Iterator[tuple[StreamName, HomeStream]]:

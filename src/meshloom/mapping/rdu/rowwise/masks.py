@@ -25,8 +25,8 @@ class MaskedAxis:
         self.shortened: set[RowStep] = set()
         self.summing: set[RowProduct] = set()
         self._idle: dict[MatrixTerm, float] = {}
-        self.length = steps.multiplies[-1].depth
-        pending = [steps.inputs(steps.multiplies[-1])[0].maker]
+        last = steps.multiplies[-1:]
+        self.length, pending = sum(step.depth for step in last), [steps.inputs(step)[0].maker for step in last]
         while pending:
             step = pending.pop()
             if step and step not in self.shortened:

@@ -7,11 +7,10 @@ from typing import NamedTuple
 
 from meshloom.cost.matmul.lines import reach
 from meshloom.cost.regions import block_cycles, sweep_cycles
-from meshloom.ir.addresses import matrix_inner_axis
+from meshloom.ir.addresses import matrix_inner_axis, stretch_of
 from meshloom.ir.layout import Layout
 from meshloom.ir.precision import Precision
 from meshloom.ir.rounding import ceil_div, even_cut
-from meshloom.mapping.rdu.homes import stretch_of
 from meshloom.mapping.rdu.rowwise.masks import MaskedAxis
 from meshloom.mapping.rdu.rowwise.steps import RowProduct, RowStep, RowSweep, StepLink, Steps
 
@@ -87,10 +86,16 @@ class RowPlan:
     def has_stretches(self) -> bool:
         """Whether each team has its own stretch of the rows, and so of a home. Else the blocks are dealt out in
         rotation, and a tile's rows lie together."""
-        steps = self.steps
-        streamed = [link for link in steps.links if not link.maker and link not in steps.held]
-        tensors = [*map(steps.tensor_of, streamed), *(layout.tensor for layout in steps.group.results)]
-        return len(self.segments) == 1 and (not steps.homes.keys().isdisjoint(tensors) or bool(self.kept))
+        return len(self.segments) == 1 and bool(self.steps.rows_at_home or self.kept)
+
+    @cached_property
+    def abreast(self) -> int:
+        """So many squads work on the same stretch of a home, and lie side by side."""
+        for layout in self.steps.rows_at_home[:1] if self.has_stretches else ():
+            size, (batches, *others) = self.steps.tensors[layout.tensor].size, map(range, layout.shape)
+            own, whole = (len(stretch_of(layout, size, [each, *others])) for each in (range(self.batches), batches))
+            return max(1, round(self.squads * own / whole))
+        return 1
 
     @property
     def pitch(self) -> int:
@@ -103,7 +108,8 @@ class RowPlan:
         steps, (segment, *others) = self.steps, self.segments
         room = steps.target.pmu.bytes / (self.height * max(2, segment.tiles))
         shared = (link for link in steps.links if self.batches > 1 and not others and self.is_shared(link))
-        return {link for link in shared if link not in steps.held and self.columns(link) * link.precision.bytes <= room}
+        loaded = (link for link in shared if not link.maker and link not in steps.held)
+        return {link for link in loaded if self.columns(link) * link.precision.bytes <= room}
 
     def covered(self, operand: Streamed | Layout, squad: int, parts: range) -> list[range]:
         """The indexes that some `parts` of an operand, or some teams of a result, take in the whole run."""
@@ -145,13 +151,39 @@ class RowPlan:
             return 1, 1
         least = link.user.level - link.maker.level + 1 if link.maker else 2
         round_trip = self._round_trip(least) + 2 * self.steps.target.dram.read_latency * (not link.maker)
+        round_trip += self._across * any(isinstance(step, RowProduct) for step in (link.maker, link.user))
         size = self.height * self.stored_columns(link) * link.precision.bytes
         return self._fitted(size, least, least + 2 + round_trip // self.period)
+
+    @cached_property
+    def sharing(self) -> list[list[StepLink]]:
+        """The links whose buffers share a memory unit: totals of rows, and held operands, as far as its banks serve
+        them all at once."""
+        steps, groups = self.steps, []
+        words = {link: self.height for link in steps.links if link.term.op == "fold"}
+        held = {link: steps.sweep_lanes[link.user] for link in steps.held if isinstance(link.user, RowSweep)}
+        for own in (words, held):
+            bits = max((count * link.precision.bits for link, count in own.items()), default=1)
+            room = steps.target.pmu.bytes // max((self._bytes(link) for link in own), default=1)
+            most = max(
+                1, min(steps.target.pmu.banks * 32 // bits, steps.home_outputs, steps.target.pmu.vector_in, room)
+            )
+            groups += [[*own][at : at + most] for at in range(0, len(own), most)]
+        return [group for group in groups if len(group) > 1]
+
+    def fill_lanes(self, link: StepLink) -> int:
+        """The elements of a held operand that are written in a cycle, beside those that share its unit."""
+        sharers = next((group for group in self.sharing if link in group), [link])
+        return self.steps.target.move_lanes(link.precision) // len(sharers)
+
+    def _bytes(self, link: StepLink) -> int:
+        return ceil(self.steps.held.get(link, self.height) * self.slots(link)[0] * link.precision.bytes)
 
     def feed_slots(self, step: RowProduct) -> tuple[int, int]:
         """The same for one stream of a second factor."""
         size = step.depth * self.multipliers[step].block(step.width) * self.precision(step.b).bytes
-        return self._fitted(size, 1, min(3, self.batches * len(self.segments)))
+        wanted = 3 + (self._round_trip(2) + self._across) // (self.period * self.segments[0].tiles)
+        return self._fitted(size, 1, min(wanted, self.batches * len(self.segments)))
 
     def sums(self, step: RowProduct) -> Precision:
         """The format that a product's results are kept in."""
@@ -170,7 +202,15 @@ class RowPlan:
     def collector_slots(self, step: RowProduct) -> tuple[int, int]:
         own = self.multipliers[step]
         columns = ceil_div(own.pcus, self.collectors(step)) * own.columns(step.width)
-        return self._fitted(self.height * columns * self.sums(step).bytes, 2, 3 + self._round_trip(2) // self.period)
+        return self._fitted(
+            self.height * columns * self.sums(step).bytes, 2, 3 + (self._round_trip(2) + self._across) // self.period
+        )
+
+    @property
+    def _across(self) -> int:
+        """What a round trip gains if it passes a product, whose streams and signals reach all the teams of a squad."""
+        mesh = self.steps.target.mesh
+        return 3 * (mesh.rows + mesh.cols)
 
     def _round_trip(self, slots: int) -> int:
         """About that of a credit, for a buffer that needs so many slots."""
@@ -193,7 +233,8 @@ class RowPlan:
     @cached_property
     def team_pmus(self) -> int:
         collecting = (n * self.collector_slots(step)[1] for step in self.multipliers if (n := self.collectors(step)))
-        return sum(self.slots(link)[1] for link in self.steps.links) + sum(collecting)
+        spared = sum(len(group) - 1 for group in self.sharing)
+        return sum(self.slots(link)[1] for link in self.steps.links) + sum(collecting) - spared
 
     @cached_property
     def squad_pmus(self) -> int:
@@ -302,7 +343,9 @@ class RowPlan:
         layout = steps.layout_of(key)
         size = steps.tensors[layout.tensor].size
         whole, one = (len(stretch_of(layout, size, self.covered(key, 0, range(n)))) for n in (parts, 1))
-        most = min(parts, ceil(whole / size * steps.homes[layout.tensor]), round(whole / max(1, one)))
+        most = min(parts, round(whole / max(1, one)))
+        if isinstance(key, RowProduct) or steps.home_outputs == 1:
+            most = min(most, ceil(whole / size * steps.homes[layout.tensor]))
         if isinstance(key, RowProduct) and self.is_cut_in_depth(key):
             most = min(most, steps.target.pmu.vector_in - (self.feed_slots(key)[1] > 1), steps.target.pmu.scalar_in)
         return max(1, most)

@@ -16,6 +16,7 @@ from meshloom.ir.precision import Precision
 from meshloom.ir.record import by_identity
 from meshloom.ir.rounding import ceil_div, even_cut
 from meshloom.ir.workload import Dataflow
+from meshloom.mapping.rdu.home_sites import ribbon_folds
 from meshloom.mapping.rdu.rowwise.home_streams import has_inputs, home_streams
 from meshloom.mapping.rdu.rowwise.masks import MaskedAxis
 from meshloom.mapping.rdu.rowwise.plan import Multipliers, RowPlan
@@ -41,7 +42,7 @@ def best_plan(steps: Steps, pcus: int, pmus: int, objective: Objective) -> RowPl
     copies = ((team, teams, squads) for team in _teams(steps) for teams, squads in _copies(team, pcus, pmus))
     promising = sorted(copies, key=lambda each: _promise(objective, *each))
     plans = (replace(team, teams=teams, squads=squads) for team, teams, squads in promising)
-    finalists = list(islice(filter(has_inputs, plans), FINALISTS))
+    finalists = list(islice((plan for plan in plans if _fits_ribbon(plan) and has_inputs(plan)), FINALISTS))
     finalists += [even for plan in finalists[:EVENED] if (even := _evened(plan)) != plan and _fits(even, pmus)]
     cut = (replace(plan, cuts=cuts) for plan in finalists for cuts in (CUTS if plan.mask.shortened else (1,)))
     hopes = sorted(((plan_cost(plan, objective, meeting=False), plan) for plan in cut), key=itemgetter(0))
@@ -52,6 +53,15 @@ def best_plan(steps: Steps, pcus: int, pmus: int, objective: Objective) -> RowPl
         if (cost := plan_cost(plan, objective)) < least:
             best, least = plan, cost
     return best
+
+
+def _fits_ribbon(plan: RowPlan) -> bool:
+    """Teams that follow a wide home have only the links along its ribbon for all the streams of second factors."""
+    target = plan.steps.target
+    if (folds := ribbon_folds(target, max(plan.steps.homes.values(), default=0))) == 1:
+        return True
+    feeds = sum(each.feeds for each in plan.multipliers.values())
+    return feeds * plan.abreast <= target.graph.capacity["vector"] * target.mesh.cols / folds
 
 
 def _promise(objective: Objective, team: RowPlan, teams: int, squads: int) -> float:
@@ -113,7 +123,7 @@ def _teams(steps: Steps) -> list[RowPlan]:
     for height in (each for each in HEIGHTS if each < 2 * steps.rows):
         choices = {step: _choices(steps, step, height) for step in steps.multiplies}
         seen = set()
-        for period in sorted({cycles for own in choices.values() for cycles in own}):
+        for period in sorted({cycles for own in choices.values() for cycles in own} if choices else {0}):
             chosen = {step: [each for time, each in own.items() if time <= period] for step, own in choices.items()}
             if all(chosen.values()) and (key := tuple(own[0] for own in chosen.values())) not in seen:
                 seen.add(key)

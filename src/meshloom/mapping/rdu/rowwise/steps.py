@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, cached_property
 from typing import NamedTuple
 
 from meshloom.cost.matmul.lines import held_words
@@ -110,6 +110,12 @@ class Steps:
     def tensor_of(self, operand: StepLink | RowProduct) -> str:
         return self.layout_of(operand).tensor
 
+    @cached_property
+    def rows_at_home(self) -> list[Layout]:
+        """The results and the streamed operands that are in homes."""
+        loaded = (self.layout_of(link) for link in self.links if not link.maker and link not in self.held)
+        return [layout for layout in (*self.group.results, *loaded) if layout.tensor in self.homes]
+
     @property
     def dram_results(self) -> int:
         """Each takes an address generator of every team."""
@@ -151,7 +157,7 @@ class Steps:
         self.links.append(StepLink(a, None if a.op == "read" else self._want(a, term.depth), step, term.factor))
 
     def _link_inputs(self, sweep: RowSweep, made: dict[MatrixTerm, RowSweep]) -> None:
-        """What an earlier sweep has made from streamed values is passed on. The rest is cheaper to make again."""
+        """What an earlier sweep has loaded, or made from streamed values, is passed on. The rest is made again."""
         earlier = {term for term, maker in made.items() if maker.width == sweep.width}
         streamed = set[MatrixTerm]()
         for term in upstream(self._wanted[sweep], earlier):
@@ -163,6 +169,8 @@ class Steps:
                 maker = made[term] if term in earlier else self._makers.get(term)
                 self.links.append(StepLink(term, maker, sweep, self._format(term)))
                 streamed |= {term} if term.op != "fold" else set()
+                if term.op == "read" and term.layout and not held_words(term.layout):
+                    made.setdefault(term, sweep)
         if not streamed:
             raise self.refusal("a step has no operand that moves along its rows")
 

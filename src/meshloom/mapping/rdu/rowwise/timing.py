@@ -74,10 +74,8 @@ def _load(plan: RowPlan, key: Streamed, homes: HomeCycles) -> _OperandLoad:
 def _regions(plan: RowPlan, loads: list[_OperandLoad], homes: HomeCycles) -> Iterator[RegionTime]:
     steps, target, times = plan.steps, plan.steps.target, plan.tile_cycles
     share = 1 / target.filling_streams()
-    written = _written(plan)
-    dram = share * sum(x.streams * x.total for x in loads) + written / target.bytes_per_cycle(
-        target.dram.tier, write=True
-    )
+    storing = _written(plan) / target.bytes_per_cycle(target.dram.tier, write=True)
+    dram = share * sum(x.streams * x.total for x in loads) + storing
     busiest = max(map(plan.total, times.values()))
     steady = [share * x.total for x in loads if not x.kept for _ in range(x.streams)]
     bursts = [(share * (x.total - x.first), x.total - x.first) for x in loads if x.kept for _ in range(x.streams)]
@@ -92,6 +90,7 @@ def _regions(plan: RowPlan, loads: list[_OperandLoad], homes: HomeCycles) -> Ite
             paces[0] += sum(load.total - load.first for load in own if load.kept)
         if not isinstance(step, RowProduct):
             paces += [homes[each][1] for each in step.stores if each in homes]
+            paces += [storing] * any(each.tensor not in steps.homes for each in step.stores)
         if step is steps.steps[0]:
             paces += [dram - first, busiest + crowding(busiest, steady, bursts)]
         for link in steps.inputs(step):
@@ -100,7 +99,7 @@ def _regions(plan: RowPlan, loads: list[_OperandLoad], homes: HomeCycles) -> Ite
         delay = latency
         if isinstance(step, RowProduct) and plan.collectors(step):
             delay += latency + ceil(plan.height * step.width / target.move_lanes(plan.sums(step)))
-        fills = [words / target.move_lanes(link.precision) for link, words in steps.held.items() if link.user is step]
+        fills = [words / plan.fill_lanes(link) for link, words in steps.held.items() if link.user is step]
         waits = bool(fills) or any(load.streams for load in own)
         ready = max([first, *fills]) + target.dram.read_latency * waits
         yield RegionTime(step.level, times[step][0], max(paces), times[step][-1], delay, ready)
