@@ -13,8 +13,9 @@ from meshloom.cost.regions import RegionTime, makespan
 from meshloom.cost.rowwise import estimate
 from meshloom.design import storage
 from meshloom.design.access import Access
-from meshloom.design.blocks import RowFold
+from meshloom.design.blocks import Move, RowFold
 from meshloom.design.cells import Cell, Immediate
+from meshloom.design.roles import LINES
 from meshloom.errors import Refused
 from meshloom.ir.function import Apply, Const
 from meshloom.ir.layout import strided
@@ -46,6 +47,13 @@ def normalised():
     return notation.let("y:ij", softmax(notation, "t2:ij", "ij")).graph()
 
 
+def layer_norm(rows=100, columns=200, dtype="fp32"):
+    notation = Notation(dtype, i=rows, j=columns).let("tsum:i", "x:ij", "fadd", "j")
+    notation.let("tgap:ij", ("fsub", "x:ij", ("fdiv", "tsum:i", float(columns))))
+    notation.let("tsquare:ij", ("fmul", "tgap:ij", "tgap:ij")).let("tspread:i", "tsquare:ij", "fadd", "j")
+    return notation.let("y:ij", ("fmac", ("fdiv", "tgap:ij", ("sqrt", "tspread:i")), "scale:j", "shift:j")).graph()
+
+
 def divided_last():
     notation = Notation(h=2, i=64, j=80, d=16).product("ts:hij", "q:hid", "k:hjd", "d")
     notation.let("tmax:hi", "ts:hij", "fmax", "j").let("te:hij", ("exp", ("fsub", "ts:hij", "tmax:hi")))
@@ -63,8 +71,9 @@ def divided_last():
         (gated(), "plasticine"),
         (normalised(), "plasticine"),
         (divided_last(), "plasticine"),
+        (layer_norm(), "plasticine"),
     ],
-    ids=["attention", "masked", "causal", "perceptron", "gated", "normalised", "divided last"],
+    ids=["attention", "masked", "causal", "perceptron", "gated", "normalised", "divided last", "norm"],
 )
 def test_it_is_proved_and_runs_as_modelled(graph, target):
     design = storage.loads(storage.dumps(map_rowwise(graph, load_target(target), Options())))
@@ -227,6 +236,19 @@ def test_many_streams_share_a_home(tokens, units):
     assert model.modeled_cycles == pytest.approx(done.cycles, rel=0.05)
     assert done.cycles < graph.tensors_by_name["x"].size / 32 / 3, "no faster than three vectors a cycle"
     assert model.dram_bytes == done.dram_bytes < 1.2 * 2 * tokens**2, "the mask is fetched more than once"
+
+
+def test_a_norm_reads_its_rows_once_and_its_small_buffers_share_units():
+    graph = layer_norm(64, 512, "bf16")
+    assert estimate(map_rowwise(graph, SN40L, Options())).dram_bytes == 2 * (2 * 64 + 2) * 512
+    design = in_homes(graph, SN40L, 16)
+    assert certify(design).rechecked, certify(design).failures
+    assert estimate(design).modeled_cycles == pytest.approx(simulated(design, 0.02).cycles, rel=0.05)
+    assert len({each.units for each in design.phases[0].buffers}) < len(design.phases[0].buffers)
+    for path, record in list(walk(design)):
+        if isinstance(record, Move) and record.reads[0].box.memory.endswith(LINES):
+            design = put(design, (*path, "lanes"), 32)
+    assert "over its 16 banks" in " ".join(certify(design).failures)
 
 
 @pytest.fixture(scope="module")

@@ -21,7 +21,7 @@ from meshloom.pipeline.graphs.forms import GroupForm, is_long_and_large, is_norm
 from meshloom.pipeline.graphs.parts import MappedPart, PartMapper, PartRequest
 from meshloom.pipeline.graphs.precedent import Precedent
 from meshloom.pipeline.graphs.preloading import Preloader
-from meshloom.pipeline.graphs.residency import joining_may_pay, resident
+from meshloom.pipeline.graphs.residency import SRAM_SHARE, joining_may_pay, resident
 from meshloom.pipeline.graphs.sharing import Sharing
 from meshloom.pipeline.graphs.tiers import dram_tiers
 from meshloom.target.families import AnyTarget
@@ -156,10 +156,12 @@ class _GraphMapper:
         return turned.graph if turned else graph
 
     def _merging_pays(self, together: Graph, apart: Sequence[Graph]) -> bool:
-        """Whether one product is faster than its siblings with their configurations."""
+        """Whether one product is faster than its siblings with their configurations, and its result could have a home."""
         mapper, each_call = self._judge(together)
         least, saved = sum(lower_bound(group, mapper.target) for group in apart), (len(apart) - 1) * each_call
-        if saved < MERGING_GAIN * least or self.chip.declines(together):
+        result = sum(each.bytes for each in together.tensors if each.goes_out)
+        assert isinstance(self.target, Rdu)
+        if saved < MERGING_GAIN * least or result > SRAM_SHARE * self.target.sram_bytes or self.chip.declines(together):
             return False
         first, *others = map(self._likeliest, (together, *apart))
         hoped = mapper.hoped_cycles(first)
