@@ -1,4 +1,6 @@
-"""Short layers take turns in one configuration, each in its own band of the mesh."""
+"""Short layers take turns in one configuration, each on its share of the units."""
+
+from itertools import chain
 
 import numpy as np
 import pytest
@@ -49,14 +51,54 @@ def test_no_phase_is_shared_where_a_configuration_costs_less_than_a_barrier(mode
     assert not meshloom.compile(model, "plasticine-sara", set={"timing.reconfigure_cycles": 20}).design.shared
 
 
-def without_a_leaf(net):
-    return replace(net, leaves=net.leaves[1:], route=replace(net.route, exits=net.route.exits[1:]))
+@pytest.mark.parametrize(
+    ("side", "kind", "refutation", "stop"),
+    [
+        ("arrive", "ag", "just the address generators", "overrun"),
+        ("arrive", "pmu", "does not wait for each home", "overrun"),
+        ("release", "ag", "just the address generators", "deadlock"),
+        ("release", "pmu", "does not hold back stage", "deadlock"),
+    ],
+)
+def test_a_barrier_must_reach_every_stream(looping, side, kind, refutation, stop):
+    shared = looping.design.shared[0]
+    number, net, at = next(
+        (number, net, at)
+        for number, net in enumerate(getattr(barrier, side) for barrier in shared.barriers)
+        for at, leaf in enumerate(net.leaves)
+        if shared.units[leaf.unit].kind == kind
+    )
+    exits = net.route.exits[:at] + net.route.exits[at + 1 :]
+    short = replace(net, leaves=net.leaves[:at] + net.leaves[at + 1 :], route=replace(net.route, exits=exits))
+    faulty = put(looping.design, ("shared", 0, "barriers", number, side), short)
+    assert refutation in certify(faulty, [looping.certificate] * len(faulty.parts)).failures[0]
+    with pytest.raises(CheckFailed, match=stop):
+        pauses(faulty)
+
+
+def test_parts_hand_their_tensors_over_in_homes_whose_ports_they_share(looping):
+    design = looping.design
+    parts = [design.parts[number] for number in set(design.order[design.shared[0].first :][:2])]
+    (site,) = parts[0].options.sites["x0"]
+    assert all(site in chain(*part.options.sites.values()) for part in parts)
+    inputs = [
+        sum(phase.units[leaf.unit].site == site for net in phase.nets if net.network == "vector" for leaf in net.leaves)
+        for (phase,) in (part.phases for part in parts)
+    ]
+    number = design.parts.index(reader := parts[inputs.index(0)])
+    (phase,) = reader.phases
+    home = next(at for at, unit in enumerate(phase.units) if unit.site == site)
+    net = next(net for net in phase.nets if net.network == "vector" and net.root.unit == home)
+    last = Pin(home, design.target.pmu.vector_in - 1)
+    wider = replace(
+        net, leaves=(*net.leaves, last), route=replace(net.route, exits=(*net.route.exits, net.route.entry))
+    )
+    faulty = put(design, ("parts", number, "phases", 0, "nets", phase.nets.index(net)), wider)
+    assert "vector inputs of unit" in certify(faulty, [looping.certificate] * len(faulty.parts)).failures[0]
 
 
 BARRIER = "shared", 0, "barriers", 0
 FAULTS = {
-    "a store is not waited for": ((*BARRIER, "arrive"), without_a_leaf, "just the address generators", "overrun"),
-    "a load is not released": ((*BARRIER, "release"), without_a_leaf, "just the address generators", "deadlock"),
     "a route is cut": ((*BARRIER, "release", "route", "links"), lambda links: links[:-1], "not reach", "deadlock"),
     "a port is taken": ((*BARRIER, "release", "leaves", 0), lambda pin: Pin(pin.unit, 0), "share a scalar input", ""),
     "a barrier is missing": (("shared", 0, "barriers"), lambda barriers: barriers[:-1], "one barrier between", ""),
@@ -78,8 +120,8 @@ def test_a_planted_fault_is_refuted(looping, fault):
 def test_parts_that_overlap_are_refuted_and_do_not_run(looping):
     design = looping.design
     first, second = design.order[design.shared[0].first :][:2]
-    taken = next(unit.site for unit in design.parts[first].phases[0].units if unit.kind == "pmu")
-    number = next(at for at, unit in enumerate(design.parts[second].phases[0].units) if unit.kind == "pmu")
+    taken = next(unit.site for unit in design.parts[first].phases[0].units if unit.kind == "pcu")
+    number = next(at for at, unit in enumerate(design.parts[second].phases[0].units) if unit.kind == "pcu")
     faulty = put(design, ("parts", second, "phases", 0, "units", number, "site"), taken)
     assert f"share site {taken}" in certify(faulty, [looping.certificate] * len(faulty.parts)).failures[0]
     with pytest.raises(CheckFailed, match="on the same unit"):

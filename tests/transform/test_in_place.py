@@ -45,7 +45,7 @@ def residual_chain(strides=(SIDE, 1), last="r1"):
 
 def test_a_chain_of_residual_sums_keeps_one_tensor_and_no_planted_fault_is_proved():
     fused = residual_chain(last="w")
-    step = in_place(fused, lambda _: True)
+    step = in_place(fused)
     inputs = dict(zip("xw", np.random.default_rng(0).normal(size=(2, SIDE * SIDE)).astype(np.float32), strict=True))
     check(fused, step)
     assert [each.name for each in step.result.tensors if each.role == "temporary"] == ["r0"]
@@ -54,9 +54,9 @@ def test_a_chain_of_residual_sums_keeps_one_tensor_and_no_planted_fault_is_prove
 
 
 def test_an_operand_that_is_read_later_or_in_another_order_is_kept():
-    assert in_place(residual_chain((1, SIDE)), lambda _: True) is None
-    fused, eager = residual_chain(), in_place(residual_chain(last="w"), lambda _: True)
-    assert {"r0", "r2"} == {each.name for each in in_place(fused, lambda _: True).result.tensors} - set("xwy")
+    assert in_place(residual_chain((1, SIDE))) is None
+    fused, eager = residual_chain(), in_place(residual_chain(last="w"))
+    assert {"r0", "r2"} == {each.name for each in in_place(fused).result.tensors} - set("xwy")
     *calls, last = eager.result.nodes
     clobbered = replace(last, callee=fused.nodes[-1].callee, reads=dict.fromkeys(last.reads, "r0"))
     with pytest.raises(Refuted, match="does not hold r1"):

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
-from math import ceil, log2, prod
+from math import ceil, log2, prod, sqrt
 
 from meshloom.cost.graph_bound import distinct_elements, lower_bound
 from meshloom.ir.graph import Graph, Operation
@@ -12,6 +12,10 @@ BRIEF = 4
 """A stream that takes under so many DRAM latencies gains little from being cut up."""
 PORTED_GAIN = 8
 """Streams that may share a unit's ports cost a schedule no freedom, so they are worth cutting so many times finer."""
+BUSY = 1.3
+"""Units are seldom busy for more than one in so many cycles."""
+PASSES = 4
+"""A product's result takes so many memory units on its way out, counting those that would have to stand idle."""
 SLACK = 2
 """Streams idle while a design fills and drains, so they should be so many times faster than the rest of it."""
 
@@ -22,6 +26,13 @@ def is_pipeline(group: Graph) -> bool:
         return bool(group.macs)
     first, tensors = group.nodes[0], group.tensors_by_name
     return not first.macs and all(tensors[name].precision.is_float for name in first.sources)
+
+
+def _vectors(operation: Operation) -> float:
+    """The words that pass through memory units for it, over all the buffers on their way."""
+    if operation.is_contraction and _rows(operation) * operation.fold_size < operation.macs:
+        return PASSES * (operation.result_size + _rows(operation) * operation.fold_size / 2)
+    return len(operation.reads) * prod(operation.sizes) * bool(operation.combiner) + operation.result_size
 
 
 def _rows(product: Operation) -> int:
@@ -53,12 +64,20 @@ class GroupRoofline:
         self._is_ported = target.has_ported_memories
         self.rows = next((_rows(each) for each in operations if each.is_contraction and len(each.reads) > 1), 0)
         """Those of its first product, which its streams share out; or 0."""
+        self.weights = sum(cycles for name, cycles in self.dram_cycles.items() if tensors[name].weight)
+        """The DRAM's cycles for those."""
+        loading = self.weights * target.filling_streams() / target.ag.count
+        streaming = sum(map(_vectors, operations)) / target.pcu.lanes / target.pmus
+        self.crowding = max(1, BUSY * self._compute + streaming, BUSY * loading)
+        """The cycles that grow as it is given fewer units, if it has them all and its activations are in homes."""
 
-    def streams(self, activations: Collection[str]) -> int:
-        """How many streams these tensors would need in their homes, for none of them to hold the group up."""
+    def streams(self, activations: Collection[str], own: Collection[str]) -> int:
+        """How many streams the home of `own` operands would need, for none of the `activations` to hold the group up.
+        Where a unit has one output, a band of rows takes one of each home, so they all need as many."""
         others = sum(cycles for name, cycles in self.dram_cycles.items() if name not in activations)
         busiest = max(map(self._ports.__getitem__, activations), default=0)
-        busiest *= PORTED_GAIN if self._is_ported else 1
+        if self._is_ported:
+            busiest = PORTED_GAIN * sqrt(busiest * max(map(self._ports.__getitem__, own), default=0))
         return ceil(busiest / max(self._compute / SLACK, others / SLACK, BRIEF * self._latency))
 
     def cycles(self, on_chip: Mapping[str, int] = {}) -> float:

@@ -8,7 +8,8 @@ from meshloom.ir.record import Record
 
 class Barrier(Record, frozen=True):
     """Hands the turn from one part to the next. The join `arrive` gathers a signal from each address generator of the
-    one, once its streams have landed. Its root then sends `release` to each of the other's, which wait for that."""
+    one, and each unit of its results' homes, once its streams have landed. Its root then sends `release` to the other's
+    address generators and to each of its stages that reach a home, which wait for that."""
 
     arrive: Net
     release: Net
@@ -24,6 +25,7 @@ class SharedPhase(Record, frozen=True):
 
     `barriers[i]` follows the part that is the i-th to run, and its pins are on `units`. Where the calls go round the
     parts again, as those of equal layers do, the last leads back to the first, and counters step the addresses.
+    Parts have no unit in common but those of homes, where each part's ports follow those of the parts before it.
     """
 
     first: int

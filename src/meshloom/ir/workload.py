@@ -40,6 +40,8 @@ class Options(Record, frozen=True):
     loop, and so includes `ordered_floats`. There are `chips` chips in all, in `pipeline` stages. "edp" is the
     product of energy and time. `tentative` sites are the compiler's own idea, and are refused unless they route soon.
     `occupied` has memory units that the design may use, each with the bytes of other data that it must leave there.
+    Beside other calls in one phase, it takes no more than a `share` of the units, and `link_loads` has for each network
+    the nets that are on each link already.
     """
 
     tile: tuple[Positive, ...] | None = None
@@ -63,6 +65,8 @@ class Options(Record, frozen=True):
     tentative: bool = False
     occupied: tuple[tuple[int, int], ...] = ()
     feed_room: FeedRoom | None = None
+    share: float = 1.0
+    link_loads: dict[str, bytes] = {}
 
     def __post_init__(self) -> None:
         if self.as_written:

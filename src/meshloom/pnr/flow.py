@@ -1,6 +1,6 @@
 """Count, place, negotiate, solve exactly; and if a little congestion still stays, place again."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from math import inf
 from random import Random
 from typing import NamedTuple
@@ -44,11 +44,12 @@ def place_and_route(
     seed: int,
     start: Start | None = None,
     reserved: Collection[int] = (),
+    loads: Mapping[str, bytes] = {},
     patient: bool = True,
 ) -> Placed:
     """A unit that has a site keeps it, and no other takes a `reserved` one. `start` gives the wished (x, y) of some
-    units by number. Raises `Unroutable`, with the attempt that came closest. Unless `patient`, there is one brief
-    attempt and no exact router, for a caller that has other designs to try."""
+    units by number, and `loads` the `link_loads` of other nets. Raises `Unroutable`, with the closest attempt. Unless
+    `patient`, there is one brief attempt and no exact router, for a caller that has other designs to try."""
     fabric = fabric_of(graph)
     check_sites(units, graph, reserved)
     check_ports(units, nets, graph)
@@ -66,7 +67,7 @@ def place_and_route(
             occupancy = settler.occupancy(list((start or {}).values()))
             refine(occupancy, bundles, fabric, hot, moves, random.getrandbits(32))
             try:
-                return _route(units, nets, fabric, occupancy, bundles, networks, random, patient)
+                return _route(units, nets, fabric, occupancy, bundles, networks, loads, random, patient)
             except Unroutable as failure:
                 failures.append(failure)
             stuck = failures[-1].network
@@ -83,6 +84,7 @@ def _route(
     occupancy: Occupancy,
     bundles: Bundles,
     networks: list[str],
+    loads: Mapping[str, bytes],
     random: Random,
     patient: bool,
 ) -> Placed:
@@ -96,7 +98,15 @@ def _route(
         movable = bundles if network == networks[0] and not occupancy.pinned.all() else None
         try:
             routing = negotiate(
-                fabric, demands, capacity, occupancy, movable, known, random, inf if patient else BRIEF_STEPS
+                fabric,
+                demands,
+                capacity,
+                occupancy,
+                movable,
+                known,
+                random,
+                inf if patient else BRIEF_STEPS,
+                loads.get(network, b""),
             )
         except Disconnected as error:
             raise Unroutable(f"paths for {nets[members[error.args[0]]].name}", 1, 0, network) from None

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import permutations
 from math import prod, sqrt
+from statistics import fmean
 
 import numpy as np
 
@@ -29,10 +30,12 @@ def grid_start(
     grid: Mapping[tuple[int, ...], int],
     reserved: Collection[int] = (),
     folds: int = 1,
+    upright: bool = False,
 ) -> Start:
     """The `start` for `grid`, which maps indexes to unit numbers: of the ways to lay its axes on the chip, the one
     with the shortest nets after a brief anneal. Raises `Unroutable` if even those are far too long. If pinned units lie
-    on a ribbon of several `folds`, one way has the grid's first axis follow that."""
+    on a ribbon of several `folds`, one way has the grid's first axis follow that. A small grid lies at the left
+    edge, or stands `upright` among the pinned units."""
     if len(grid) < SMALLEST:
         return {}
     check_sites(units, graph, reserved)
@@ -50,6 +53,8 @@ def grid_start(
         for flat in flats:
             columns, rows = (flat.max(axis=0) + 1).tolist()
             corner, size = _left_part(*chip, part, columns / rows)
+            if upright and part < 1:
+                corner, size = _upright_part(*chip, part, fmean(graph.sites[x.site].x for x in units if x.site >= 0))
             long = int(np.argmax(density := (columns, rows) / size))
             ways.append(corner + size * _folded(flat, long, max(int(sqrt(density[long] / density[1 - long]) + 0.3), 1)))
             if folds > 1 and part == 1 and np.array_equal(flat[:, 1], indexes[:, 0]):
@@ -82,6 +87,12 @@ def _left_part(corner: Floats, size: Floats, part: float, aspect: float) -> tupl
     width = min(max(sqrt(area * aspect), area / size[1]), size[0])
     small = np.array([width, area / width], np.float32)
     return corner + (size - small) * np.array([0, 0.5], np.float32), small
+
+
+def _upright_part(corner: Floats, size: Floats, part: float, middle: float) -> tuple[Floats, Floats]:
+    small = size * np.array([part, 1], np.float32)
+    left = np.clip(middle - corner[0] - small[0] / 2, 0, size[0] - small[0])
+    return corner + np.array([left, 0], np.float32), small
 
 
 def _flattenings(indexes: Ints) -> Iterator[Ints]:

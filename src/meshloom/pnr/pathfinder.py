@@ -37,17 +37,20 @@ def negotiate(
     known: Mapping[tuple[int, ...], Tree],
     random: Random,
     steps: float = inf,
+    others: bytes = b"",
 ) -> Routing:
     """The least congested round on one network. A demand starts on the tree that is `known` for its units.
 
     Given `bundles`, it also moves the units of `occupancy` out of congestion, and ends once that has taken `steps`.
-    Those of a routing that is nearly there count for a quarter.
+    Those of a routing that is nearly there count for a quarter. `others` has the nets that are on each link already.
     """
     wires, count = fabric.wires, len(demands)
     switches, links = len(wires.x), len(wires.source)
     members = lists([demand.units for demand in demands])
     nets = maze.Demands(count, members, np.array([demand.join for demand in demands], np.int32), occupancy.site)
     trees, load = _starting_trees(wires, demands, known)
+    if others:
+        load += np.frombuffer(others, np.uint8)
     history = np.zeros(links, np.float32)
     work = _scratch(switches, links, len(members.items))
     room = 8 * min(count, capacity) * links

@@ -1,14 +1,16 @@
 """What the two routers take and give."""
 
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from meshloom.design.netlist import Route
+from meshloom.design.netlist import Net, Route
 from meshloom.native import Ints
 from meshloom.pnr.fabric import SwitchLinks
-from meshloom.target.graph import ResourceGraph
+from meshloom.target.graph import Link, ResourceGraph
 
 
 class Demand(NamedTuple):
@@ -36,6 +38,14 @@ class Routing:
 
 def overuse(load: Ints, capacity: int) -> int:
     return int(np.maximum(load - capacity, 0).sum())
+
+
+def link_loads(graph: ResourceGraph, nets: Iterable[Net]) -> dict[str, bytes]:
+    """For each network, how many of the routed nets are on each link."""
+    loads = {network: Counter[Link]() for network in graph.capacity}
+    for net in nets:
+        loads[net.network].update(net.directed_links)
+    return {network: bytes([min(load.get(link, 0), 255) for link in graph.links]) for network, load in loads.items()}
 
 
 def occupied(wires: SwitchLinks, demand: Demand, links: list[int]) -> list[int]:

@@ -30,6 +30,8 @@ _NOT_VARIED = (
     "occupied",
     "tentative",
     "feed_room",
+    "share",
+    "link_loads",
     "name",
     "description",
     "provenance",

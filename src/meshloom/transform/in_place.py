@@ -4,16 +4,14 @@ So a chain of residual sums keeps one home on the chip, where each would need tw
 place.
 """
 
-from collections.abc import Callable
-
 from msgspec.structs import replace
 
 from meshloom.ir.graph import Call, Graph, Operation
 from meshloom.ir.rewrites import Rewrite
 
 
-def in_place(graph: Graph, may_stay: Callable[[range], bool]) -> Rewrite | None:
-    """For a graph of fused groups. `may_stay` says whether a tensor could keep a home during those calls."""
+def in_place(graph: Graph) -> Rewrite | None:
+    """For a graph of fused groups."""
     tensors, spans = graph.tensors_by_name, graph.spans_of_use()
     names, callees, calls = dict[str, str](), dict[tuple[int, str], Graph](), []
     for number, call in enumerate(graph.nodes):
@@ -22,7 +20,7 @@ def in_place(graph: Graph, may_stay: Callable[[range], bool]) -> Rewrite | None:
             ((own, result),), old = call.writes.items(), call.reads[operand]
             alike = replace(tensors[old], name="", shape=()) == replace(tensors[result], name="", shape=())
             meet = spans[old][-1] == number == spans[result].start and [*call.reads.values()].count(old) == 1
-            if alike and meet and tensors[old].role == "temporary" and may_stay(spans[old]) and may_stay(spans[result]):
+            if alike and meet and tensors[old].role == "temporary":
                 assert isinstance(call.callee, Graph)
                 callee = callees.setdefault((id(call.callee), operand), _over(call.callee, operand, own))
                 reads = {own if name == operand else name: tensor for name, tensor in call.reads.items()}

@@ -21,6 +21,8 @@ from meshloom.ir.rounding import ceil_div
 
 STORES_ABREAST = 2
 """The most stores that write the same rows of a home whose units have one output."""
+READERS_PORTS = 2 / 3
+"""The share of a unit's ports that streams take in the mean, since some units have more than others."""
 FOREIGN_TAPS = 2 / 3
 """The share of a window that lies a line or more from its middle."""
 SAMPLES = 61
@@ -54,18 +56,19 @@ def share_evenly(streams: Many, units: Many) -> Many:
 
 
 def crowded(problem: MatmulProblem, s: GemmSchedule, units: Units, name: str) -> Many:
-    """Whether an operand on the chip has more streams than its home can serve."""
+    """Whether an operand on the chip has more streams than its home can serve. In a shared phase it leaves ports for
+    the other parts."""
     streams, pmu = units.streams[name], problem.target.pmu
     if (most := most_streams(problem, name)) == 1:
         return streams > 1
-    beside = abreast(problem, s, units, name)
+    beside, shares = abreast(problem, s, units, name), problem.options.share < 1
     if not problem.target.has_ported_memories:
         fits = (streams <= most) & share_evenly(streams, _units(problem, name))
         fits &= beside <= (1 if name == "A" else STORES_ABREAST)
     elif name in problem.results:
-        fits = _inputs(problem, s, units, name) <= pmu.vector_in
+        fits = _inputs(problem, s, units, name) <= pmu.vector_in - problem.target.chain_stride * shares
     else:
-        fits = ceil_div(streams, most) < min(pmu.vector_out, pmu.scalar_in)
+        fits = ceil_div(streams, most) <= min(pmu.vector_out, pmu.scalar_in) * READERS_PORTS / (1 + shares)
     return (streams > 1) & np.logical_not(fits)
 
 

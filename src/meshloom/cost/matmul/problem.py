@@ -80,7 +80,8 @@ class MatmulProblem:
     def _lodger(self) -> str:
         home = self.tensors[self.windows["C"].tensor]
         units = self.home_pmus(home.name)
-        if not units or self.target.pmu.vector_in < 3 or sum(x.tensor == home.name for x in self.windows.values()) > 1:
+        is_read = sum(each.tensor == home.name for each in self.windows.values()) > 1
+        if not units or is_read or self.target.pmu.vector_in < 3 or self.options.share < 1:
             return ""
         room = self.pmu_bytes - home.bytes / units
         return next((name for name, words in self.held.items() if words * self.precision(name).bytes <= room), "")

@@ -8,6 +8,9 @@ from meshloom.ir.workload import Options
 from meshloom.target.capability import Capability
 from meshloom.target.rdu import Rdu
 
+WORKING_SHARE = 0.75
+"""Of the memory units of a shared phase, what its homes are taken to leave."""
+
 
 def check_spread(options: Options, target: Rdu, kind: object, lanes: int) -> None:
     """A PCU has so many `lanes` of that `kind`."""
@@ -30,9 +33,14 @@ def check_capabilities(name: str, needs: Iterable[Capability], target: Rdu) -> N
 
 
 def free_sites(target: Rdu, options: Options, kind: str) -> int:
-    """The units of that kind that are not reserved."""
+    """The units of that kind that are not reserved, or else its share of them and its homes."""
     graph = target.graph
-    return graph.count(kind) - sum(graph.sites[site].kind == kind for site in options.reserved)
+    free = graph.count(kind) - sum(graph.sites[site].kind == kind for site in options.reserved)
+    if options.share == 1:
+        return free
+    if kind == "pmu":
+        return min(free, int(options.share * WORKING_SHARE * target.pmus) + sum(map(len, options.sites.values())))
+    return min(free, int(options.share * graph.count(kind)) - (kind == "pcu"))
 
 
 def is_sketched(target: Rdu) -> bool:

@@ -1,7 +1,7 @@
 """Chooses the memory units in which a tensor that stays on the chip has its home."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Set
+from collections.abc import Iterable, Sequence, Set
 from itertools import chain
 from math import ceil
 
@@ -50,20 +50,23 @@ class HomeSites:
     units has compute units and links of its own around it."""
 
     def __init__(self, target: Rdu, most_streams: int) -> None:
-        """A strip has room for so many streams. Every other one comes first, from the middle outwards, so that the
-        nets of a home find free links on both sides of it."""
+        """A strip has room for so many streams. Those that are well apart come first, from the middle outwards, so
+        that the nets of a home find free links on both sides of it."""
         sites, width = target.graph.sites, ceil(2 * min(most_streams, WIDE) / target.mesh.rows)
         strips = defaultdict[int, list[int]](list)
         for site in sorted(central_memories(target), key=lambda site: abs(sites[site].y - target.mesh.rows / 2)):
             strips[(int(sites[site].x) - (target.mesh.cols - width) // 2) // width].append(site)
-        self._target = target
-        self._strips = [strips[place] for place in sorted(strips, key=lambda place: (place % 2, abs(place)))]
+        self._target, apart = target, max(2, len(strips) // 4 * target.has_ported_memories)
+        self._strips = [strips[place] for place in sorted(strips, key=lambda place: (place % apart > 0, abs(place)))]
 
     def among(self, free: Set[int], units: int) -> tuple[int, ...]:
-        if (folds := ribbon_folds(self._target, units)) > 1:
+        if units >= WIDE and (folds := _folds(self._target)) > 1:
             return self._ribbon(sorted(free), units, folds)
         rooms = [[site for site in strip if site in free] for strip in self._strips]
-        return tuple(sorted(next((room for room in rooms if len(room) >= units), [*chain(*rooms)])[:units]))
+        if self._target.has_ported_memories:  # the streams of one home are enough for a strip's links
+            rooms = [room for room, strip in zip(rooms, self._strips, strict=True) if len(room) == len(strip)] + rooms
+        room = next((room for room in rooms if len(room) >= units), [*dict.fromkeys(chain(*rooms))])
+        return tuple(sorted(room[:units]))
 
     def _ribbon(self, free: list[int], units: int, folds: int) -> tuple[int, ...]:
         sites, mesh, found = self._target.graph.sites, self._target.mesh, []
@@ -75,6 +78,11 @@ class HomeSites:
         return tuple(free[at] for at in found)
 
 
-def ribbon_folds(target: Rdu, units: int) -> int:
-    """Those of a home of so many units. With 1 it lies in a strip."""
-    return round(target.mesh.cols / RIBBON_COLUMNS) if units >= WIDE and target.mesh.cols > 2 * RIBBON_COLUMNS else 1
+def _folds(target: Rdu) -> int:
+    return round(target.mesh.cols / RIBBON_COLUMNS) if target.mesh.cols > 2 * RIBBON_COLUMNS else 1
+
+
+def folds_of(home: Sequence[int], target: Rdu) -> int:
+    """Those of the ribbon that these sites lie on; or 1, if they lie in a strip."""
+    columns = [target.graph.sites[site].x for site in home]
+    return _folds(target) if max(columns) - min(columns) > target.mesh.cols / 2 else 1

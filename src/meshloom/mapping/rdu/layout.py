@@ -11,7 +11,9 @@ from meshloom.design.design import Buffer, Phase
 from meshloom.design.wiring import Wiring
 from meshloom.errors import exhausted
 from meshloom.ir.workload import Options
-from meshloom.pnr import Unroutable, place_and_route
+from meshloom.mapping.rdu.home_sites import folds_of
+from meshloom.pnr import Unroutable, grid_start, place_and_route
+from meshloom.pnr.placer import Start
 from meshloom.target.rdu import Rdu
 
 
@@ -44,6 +46,13 @@ def lay_out(
     return _placed(replace(phase, units=units), target, options, before, patient)
 
 
+def start_of(phase: Phase, grid: Mapping[tuple[int, ...], int], target: Rdu, options: Options) -> Start:
+    """For a phase with a `grid` of units, whose first axis goes down the rows of its operands."""
+    folds = max((folds_of(sites, target) for sites in options.sites.values()), default=1)
+    upright = bool(options.sites) and target.has_ported_memories
+    return grid_start(phase.units, phase.nets, target.graph, grid, options.reserved, folds, upright)
+
+
 def unit_bytes(phase: Phase, without: Container[str] = ()) -> dict[int, float]:
     """What the buffers take of each unit, but for those named."""
     sizes = defaultdict[int, float](float)
@@ -63,6 +72,7 @@ def _placed(
         seed=options.seed,
         start=start,
         reserved=options.reserved,
+        loads=options.link_loads,
         patient=patient,
     )
     return replace(phase, units=tuple(placed.units), nets=tuple(placed.nets), router=placed.router)

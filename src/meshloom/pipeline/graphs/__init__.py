@@ -2,23 +2,25 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
-from itertools import pairwise
 from math import inf
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
 from meshloom.cost.graph_bound import lower_bound
+from meshloom.cost.group_roofline import GroupRoofline
 from meshloom.design.design import Design, composed, last_program
 from meshloom.design.preload import Preload
 from meshloom.design.shared_phase import SharedPhase
+from meshloom.ir.function import Function
 from meshloom.ir.gemm import Gemm
 from meshloom.ir.graph import Call, Graph, Operation
 from meshloom.ir.rewrites import Rewrite
 from meshloom.ir.workload import Options, Workload
 from meshloom.pipeline.families import family
 from meshloom.pipeline.graphs.forms import GroupForm, is_long_and_large, is_norm_pipeline, last_is_best, variants
-from meshloom.pipeline.graphs.parts import MappedPart, PartMapper, PartRequest
+from meshloom.pipeline.graphs.parts import MappedPart, PartMapper, PartRequest, with_share
+from meshloom.pipeline.graphs.shares import PlannedPhase, call_cycles, planned
 from meshloom.pipeline.graphs.precedent import Precedent
 from meshloom.pipeline.graphs.preloading import Preloader
 from meshloom.pipeline.graphs.residency import SRAM_SHARE, joining_may_pay, resident
@@ -122,11 +124,8 @@ class _GraphMapper:
         general = Options(**{name: getattr(options, name) for name in GENERAL_OPTIONS})
         self.for_others = general if graph.macs else self.for_products
         self.is_free = self.for_products == general
-        self.sharing: Sharing | None = None
         alone = options.chips > 1 or options.no_fuse or options.minimize != "time" or graph.independent
         self.is_model = is_model and isinstance(target, Rdu) and self.is_free and not alone and not options.reserved
-        if self.is_model and isinstance(target, Rdu):
-            self.sharing = sharing if (sharing := Sharing(target, mapper, mapper.args)).mappers else None
         self.graph, self.apart = self._streamlined(graph) if self.is_model else (graph, Apart())
         self.suspects: set[tuple[int, ...]] = set()
         """The sizes of the first operations of groups that the mapper has refused."""
@@ -157,7 +156,7 @@ class _GraphMapper:
 
     def _merging_pays(self, together: Graph, apart: Sequence[Graph]) -> bool:
         """Whether one product is faster than its siblings with their configurations, and its result could have a home."""
-        mapper, each_call = self._judge(together)
+        mapper, each_call = self.mapper, self._call_cycles(together)
         least, saved = sum(lower_bound(group, mapper.target) for group in apart), (len(apart) - 1) * each_call
         result = sum(each.bytes for each in together.tensors if each.goes_out)
         assert isinstance(self.target, Rdu)
@@ -175,7 +174,7 @@ class _GraphMapper:
         rewrites = [fused.rewrite]
         if placed := self.chip.place(rewrites[-1].graph, self.options):
             rewrites.append(placed)
-        if self.is_model and (overwriting := self._in_place(rewrites[-1].graph)):
+        if self.is_model and (overwriting := in_place(rewrites[-1].graph)):
             rewrites.append(overwriting)
         groups = rewrites[-1].graph
         pinned = {tensor.name: tensor.tier for tensor in groups.tensors if tensor.tier} | self.options.tier
@@ -185,39 +184,31 @@ class _GraphMapper:
         plain = [
             self._request(call, tiers, bool(group.macs)) for call, group in zip(graph.calls, groups.nodes, strict=True)
         ]
-        requests = self._resident(graph, groups.calls, plain)
-        banded, shared = self.sharing.shared(requests, groups.calls) if self.sharing else ({}, ())
-        self.mapper.prepare(request for at, request in enumerate(requests) if at not in banded)
+        requests, beside, shared = self._arranged(graph, groups.calls, plain)
+        self.mapper.prepare(request for at, request in enumerate(requests) if at not in beside)
         refused = {
             _signature(call.callee)
             for at, (call, request) in enumerate(zip(groups.calls, requests, strict=True))
-            if at not in banded
+            if at not in beside
             if isinstance(call.callee, Graph) and len(call.callee.nodes) > 1 and self.mapper.refusal(request)
         }
         if refused - self.suspects:
             self.suspects |= refused
             return self.mapped()
-        parts = [banded.get(at) or self.mapper.required(request) for at, request in enumerate(requests)]
+        parts = [beside.get(at) or self.mapper.required(request) for at, request in enumerate(requests)]
         declined = (*self.unsharded, *fused.declined)
         mapped = MappedGraph((*self.prepared, *rewrites), declined, graph.calls, groups.calls, parts, shared)
         if not self.is_model or not isinstance(self.target, Rdu):
             return mapped
-        preloader = Preloader(graph, groups.calls, parts, banded, self.target)
+        preloader = Preloader(graph, groups.calls, parts, beside, self.target)
         preloader.run(requests, self.mapper)
         return mapped._replace(parts=preloader.parts, preloads=tuple(preloader.preloads))
 
-    def _in_place(self, groups: Graph) -> Rewrite | None:
-        """A home is given up as a whole, so tensors share one only where no call is likely to object."""
-        short = self._short_calls(groups.calls)
-        return in_place(groups, lambda span: short.isdisjoint(span))
-
-    def _short_calls(self, groups: Sequence[Call]) -> set[int]:
-        """Those that would rather share a phase with a neighbour than use a home."""
-        short = [bool(self.sharing and self.sharing.is_short(group.callee)) for group in groups]
-        return {at + each for at, pair in enumerate(pairwise(short)) if all(pair) for each in (0, 1)}
-
-    def _judge(self, group: Graph) -> tuple[PartMapper, float]:
-        return self.sharing.judge(group) if self.sharing else (self.mapper, self.target.reconfigure_cycles)
+    def _call_cycles(self, group: Graph) -> float:
+        """What it costs to run a part of the group as a call of its own."""
+        if self.is_model and isinstance(self.target, Rdu):
+            return call_cycles(GroupRoofline(group, self.target), self.target)
+        return self.target.reconfigure_cycles
 
     def _declines(self, group: Graph) -> str:
         if (reason := self.chip.declines(group)) or _signature(group) not in self.suspects:
@@ -245,7 +236,7 @@ class _GraphMapper:
     def _compared(self, together: Graph, apart: Sequence[Graph]) -> str:
         """Why the groups are better left apart, if they are."""
         first, *others = map(self._likeliest, (together, *apart))
-        mapper, each_call = self._judge(together)
+        mapper, each_call = self.mapper, self._call_cycles(together)
         saved = (len(apart) - 1) * each_call
         slower = f"the model finds them {'faster' if self.options.minimize == 'time' else 'thriftier'} apart"
         least = sum(lower_bound(group, mapper.target) for group in apart) + saved
@@ -275,11 +266,9 @@ class _GraphMapper:
         contested = (key for key, each in offered.items() if len(each) > 1 and free)
         offered = {key: self._open(offered[key]) for key in contested if not self.chip.declines(groups[key])}
         rivals = {key: list(map(self._alone, each)) for key, each in offered.items()}
-        judges = {key: self._judge(groups[key])[0] for key in rivals}
-        for mapper in dict.fromkeys(judges.values()):
-            mapper.prepare(requests[-1] for key, requests in rivals.items() if judges[key] is mapper)
+        (mapper := self.mapper).prepare(requests[-1] for requests in rivals.values())
         for key, requests in rivals.items():
-            mapper, chosen[key] = judges[key], offered[key][-1]
+            chosen[key] = offered[key][-1]
             if (last := mapper.cost(requests[-1:])) > NEAR_BOUND * lower_bound(groups[key], mapper.target):
                 bar = last / PLACED_SHARE
                 cycles = [mapper.cost([each]) if mapper.hoped_cycles(each) <= bar else inf for each in requests]
@@ -313,15 +302,39 @@ class _GraphMapper:
         sites = {own: self.options.sites[name] for own, name in bound.items() if name in self.options.sites}
         return PartRequest(call, replace(options, tier=tier, sites=sites))
 
-    def _resident(self, graph: Graph, groups: list[Call], plain: list[PartRequest]) -> list[PartRequest]:
+    def _arranged(
+        self, graph: Graph, groups: list[Call], plain: list[PartRequest]
+    ) -> tuple[list[PartRequest], dict[int, MappedPart], tuple[SharedPhase, ...]]:
+        """The requests with their homes; and the parts that share a phase, with those phases."""
         if not isinstance(self.target, Rdu) or graph.independent:
-            return plain
-        homeless = set(range(len(plain))) if self.options.no_fuse else self._short_calls(groups)
+            return plain, {}, ()
+        homeless = set(range(len(plain))) if self.options.no_fuse else set[int]()
         homeless |= {at for at, group in enumerate(groups) if self.precedent.rules_out("home", group.callee)}
-        requests = resident(graph, groups, plain, self.target, self.mapper, homeless)
+        phases = self._planned(groups, plain, self.target) if self.is_model else []
+        shares = {at: share for phase in phases for at, share in zip(*phase, strict=True)}
+        narrow = [with_share(request, shares.get(at, 1)) for at, request in enumerate(plain)]
+        while True:
+            requests = resident(graph, groups, narrow, self.target, self.mapper, homeless, [x.calls for x in phases])
+            sharing = Sharing(requests, self.target, self.mapper)
+            for phase in phases:
+                sharing.share(phase.calls)
+            left = {at: with_share(requests[at], 1) for at in shares if at not in sharing.parts}
+            if not (refused := {at for at, each in left.items() if self.mapper.refusal(each)} - homeless):
+                break
+            homeless |= refused
         for group, request in zip(groups, requests, strict=True):
             self.precedent.record("home", group.callee, taken=bool(request.options.sites))
-        return requests
+        return [left.get(at, each) for at, each in enumerate(requests)], sharing.parts, tuple(sharing.phases)
+
+    def _planned(self, groups: list[Call], plain: list[PartRequest], target: Rdu) -> list[PlannedPhase]:
+        """A call that returns a value, or that has an operand pinned on the chip, keeps its own phase."""
+        kinds, rooflines = [request.key for request in plain], dict[bytes, GroupRoofline]()
+        for kind, (call, options), group in zip(kinds, plain, groups, strict=True):
+            returns = isinstance(call.callee, Function) and call.callee.results
+            is_free = not returns and "sram" not in options.tier.values()
+            if kind not in rooflines and is_free and isinstance(group.callee, Graph):
+                rooflines[kind] = GroupRoofline(group.callee, target)
+        return planned(kinds, [rooflines.get(kind) for kind in kinds], target)
 
 
 def _signature(group: Graph) -> tuple[int, ...]:

@@ -6,6 +6,7 @@ from math import inf
 from typing import Any, NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from meshloom.cost.estimate import Estimate
 from meshloom.cost.objective import Objective
@@ -30,6 +31,10 @@ class PartRequest(NamedTuple):
     @property
     def key(self) -> bytes:
         return msgspec.msgpack.encode((self.call.callee, self.options))
+
+
+def with_share(request: PartRequest, share: float) -> PartRequest:
+    return PartRequest(request.call, replace(request.options, share=float(share)))
 
 
 class MappedPart(NamedTuple):

@@ -7,7 +7,7 @@ and the calls in between are kept off them. A roofline chooses what to try, and 
 from collections import defaultdict
 from collections.abc import Container, Iterator, Mapping, Sequence
 from itertools import count
-from math import ceil, inf
+from math import ceil, inf, sqrt
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -44,6 +44,8 @@ NARROWED = 1.02
 """A design that is so much slower than its schedule did not route at first, and may not without its homes either."""
 JOIN_GAIN = 1.03
 """What joining groups must promise, over keeping their tensors in homes, to be worth a design."""
+TRUST = 0.75
+"""In configurations, of which it saves one: so near its bound in DRAM, a call in a shared phase is not tried there."""
 SURE_STREAMS = 4
 """Those homes are taken to have so many streams if each needs a unit to itself, since more may not route."""
 
@@ -69,9 +71,11 @@ def resident(
     target: Rdu,
     mapper: PartMapper,
     homeless: Container[int],
+    phases: Sequence[range] = (),
 ) -> list[PartRequest]:
     """The requests with sites for each tensor that they want on chip, and for each other that pays and that no call
-    of `homeless` uses. `graph` has their calls, and `groups` the fused groups that those run."""
+    of `homeless` uses. `graph` has their calls, and `groups` the fused groups that those run. The calls of each of
+    the `phases` are meant to lie side by side."""
     reserved = {site for each in plain for site in each.options.reserved}
     siting = HomeSites(target, _most_streams(target))
     free, asked, candidates = set(central_memories(target)) - reserved, list[Home](), []
@@ -91,10 +95,11 @@ def resident(
     callees = {id(call.callee): call.callee for call in groups if isinstance(call.callee, Graph)}
     known = {key: GroupRoofline(group, target) for key, group in callees.items()} if candidates else {}
     rooflines = [known.get(id(call.callee)) for call in groups]
-    promising = _promising(candidates, graph.tensors_by_name, groups, rooflines, room, target)
-    homes = list(_sited(promising, groups, free, siting))
+    shares = [each.options.share for each in plain]
+    promising = _promising(candidates, graph.tensors_by_name, groups, rooflines, shares, room, target)
+    homes = list(_sited(promising, groups, free, siting, phases))
     pipelines = {number for number, each in enumerate(rooflines) if each and each.is_pipeline}
-    return _paying(homes, plain, [each.least if each else 0 for each in rooflines], pipelines, mapper)
+    return _paying(homes, plain, [each.least if each else 0 for each in rooflines], pipelines, mapper, phases)
 
 
 def joining_may_pay(together: Graph, apart: Sequence[Graph], target: Rdu) -> bool:
@@ -120,21 +125,30 @@ def _most_streams(target: Rdu) -> int:
 
 
 def _paying(
-    homes: list[Home], plain: list[PartRequest], least: list[float], pipelines: Container[int], mapper: PartMapper
+    homes: list[Home],
+    plain: list[PartRequest],
+    least: list[float],
+    pipelines: Container[int],
+    mapper: PartMapper,
+    phases: Sequence[range],
 ) -> list[PartRequest]:
     """The requests with those homes that make the whole no slower. Schedules weed the homes out, so that few designs
     are made in vain. `least` is a bound on each call's cycles with no home; where that leaves a doubt, the call is
     scheduled with none, and mapped too if routing has cost it time."""
     scheduled, mapped, placed = set[int](), set[int](), False
+    later = {number for calls in phases for number in calls}
+    allowed = mapper.target.reconfigure_cycles * TRUST
+    least = [bound + allowed * (number in later) for number, bound in enumerate(least)]
     for attempt in count():
         if not homes:
             break
-        tried = _keeping(plain, homes, tentative=True)
+        tried = _beside(_keeping(plain, homes, tentative=True), phases)
         spanned, cycles = sorted({number for home in homes for number in home.span}), list(least)
         if placed:
-            mapper.prepare(tried[number] for number in spanned)
+            mapper.prepare(tried[number] for number in spanned if number not in later)
         for number in spanned:
-            cycles[number] = mapper.cost([tried[number]]) if placed else mapper.hoped_cycles(tried[number])
+            is_due = placed and number not in later
+            cycles[number] = mapper.cost([tried[number]]) if is_due else mapper.hoped_cycles(tried[number])
         while losing := _losing(
             homes, [now if now == inf else now - was for now, was in zip(cycles, least, strict=True)], pipelines
         ):
@@ -178,6 +192,7 @@ def _promising(
     tensors: Mapping[str, Tensor],
     groups: Sequence[Call],
     rooflines: Sequence[GroupRoofline | None],
+    shares: Sequence[float],
     room: int,
     target: Rdu,
 ) -> list[Home]:
@@ -203,23 +218,25 @@ def _promising(
         own = operands(number, {tensor})
         return sum(roofline.least_units[operand] for operand in own) if (roofline := rooflines[number]) else 1
 
-    def streams(number: int) -> int:
-        own = operands(number, activations)
-        return roofline.streams(own) if (roofline := rooflines[number]) else 1
+    def streams(number: int, tensor: str) -> int:
+        if not (roofline := rooflines[number]):
+            return 1
+        wanted = roofline.streams(operands(number, activations), operands(number, {tensor}))
+        return max(1, ceil(wanted * sqrt(shares[number])))
 
     for home in sorted(candidates, key=lambda home: (2 * home.units > room, -len(home.operands) / len(home.span))):
-        wanted = min(2 ** (max(1, *map(streams, home.operands)) - 1).bit_length(), most)
+        wanted = min(2 ** (max(streams(at, home.tensor) for at in home.operands) - 1).bit_length(), most)
+        wanted = min(wanted, ceil(most / 2)) if any(shares[at] < 1 for at in home.operands) else wanted
         vectors = tensors[home.tensor].size / target.bank_words(tensors[home.tensor].precision)
         rent = RENT / target.pmus * sum(each.least for each in rooflines[home.span.start : home.span.stop] if each)
-        vectors *= sum(streams(at) > 1 for at in home.operands)
+        vectors *= sum(streams(at, home.tensor) > 1 for at in home.operands)
         while wanted > home.units and vectors / wanted < rent * (wanted - max(home.units, wanted // 2)):
             wanted //= 2
-        shares = target.pmus <= FEW_UNITS and len(home.span) > len(home.operands)
-        roomy = target.pmus_for(tensors[home.tensor].bytes / (1 - SPARE_ROOM)) * shares
+        lends = target.pmus <= FEW_UNITS and len(home.span) > len(home.operands)
+        roomy = target.pmus_for(tensors[home.tensor].bytes / (1 - SPARE_ROOM)) * lends
         least = max(home.units, roomy, *(least_units(at, home.tensor) for at in home.operands))
         rows = next((each.rows for at in home.operands if (each := rooflines[at]) and each.rows > 1), 0)
-        if rows and target.has_ported_memories:  # as many rows to a unit as a grid's row takes, or some share of those
-            wanted = ceil(rows / 2 ** (ceil(rows / wanted) - 1).bit_length())
+        wanted = _aligned(wanted, rows) if rows and target.has_ported_memories else wanted
         units = next(units for units in count(least) if share_evenly(wanted, units))
         spare = room - max(taken[home.span.start : home.span.stop])
         if (units := units if units <= spare else least) > spare:
@@ -229,7 +246,7 @@ def _promising(
         )
         spared = sum(traffic(at, home.tensor) for at in home.operands)
         if before - after + HOPE * TRAFFIC_WEIGHT * spared >= HOME_GAIN * before:
-            occupies = ceil(tensors[home.tensor].bytes / units) * shares
+            occupies = ceil(tensors[home.tensor].bytes / units) * lends
             found.append(home._replace(units=units, spared=spared, occupies=occupies))
             for number in home.span:
                 taken[number] += units
@@ -237,17 +254,42 @@ def _promising(
     return found
 
 
-def _sited(homes: Sequence[Home], groups: Sequence[Call], free: set[int], siting: HomeSites) -> Iterator[Home]:
-    """In the order that they start, each takes the sites that an equal call's result had, so that equal layers share
-    a design; or else the first that are free."""
+def _aligned(units: int, rows: int) -> int:
+    """Somewhat fewer units, so that each has whole rows, and if it can be, a power of two of them as multipliers do."""
+    each = 2 ** (ceil(rows / units) - 1).bit_length()
+    whole = [count for count in range(units, units // 3, -1) if rows % count == 0]
+    return whole[0] if rows % each and whole else ceil(rows / each)
+
+
+def _sited(
+    homes: Sequence[Home], groups: Sequence[Call], free: set[int], siting: HomeSites, phases: Sequence[range]
+) -> Iterator[Home]:
+    """In the order that they start, each takes the sites that an equal call's operand had, so that equal layers share
+    a design; or else some that have been free since its phase began."""
     busy_until, earlier = dict.fromkeys(free, -1), defaultdict[object, list[tuple[int, ...]]](list)
+    began = {number: calls.start for calls in phases for number in calls}
     for home in sorted(homes, key=lambda home: home.span.start):
         start = home.span.start
-        choices = earlier[id(groups[start].callee), home.operands[start], home.units]
-        choices.append(siting.among({site for site, last in busy_until.items() if last < start}, home.units))
-        sites = next(each for each in choices if all(busy_until[site] < start for site in each))
+        uses = [earlier[id(groups[at].callee), name, home.units] for at, name in home.operands.items()]
+        sites = next((each for use in uses for each in use if all(busy_until[site] < start for site in each)), ())
+        for since in (began.get(start, start), start):
+            if not sites and len(unused := {site for site, last in busy_until.items() if last < since}) >= home.units:
+                sites = siting.among(unused, home.units)
+        for use in uses:
+            use.append(sites)
         busy_until |= dict.fromkeys(sites, home.span[-1])
         yield home._replace(sites=sites)
+
+
+def _beside(requests: list[PartRequest], phases: Sequence[range]) -> list[PartRequest]:
+    """The calls of one phase keep off all of its homes but their own."""
+    for calls in phases:
+        own = {at: {site for sites in requests[at].options.sites.values() for site in sites} for at in calls}
+        taken = {site for at in calls for site in (*own[at], *requests[at].options.reserved)}
+        for at in calls:
+            call, options = requests[at]
+            requests[at] = PartRequest(call, replace(options, reserved=tuple(sorted(taken - own[at]))))
+    return requests
 
 
 def _losing(homes: Sequence[Home], changes: Sequence[float], pipelines: Container[int]) -> dict[str, float]:
@@ -284,7 +326,7 @@ def _keeping(requests: Sequence[PartRequest], homes: Sequence[Home], tentative: 
             if name := home.operands.get(number):
                 tier, sites = options.tier | {name: "sram"}, options.sites | {name: home.sites}
                 options = replace(options, tier=tier, sites=sites, tentative=tentative)
-            elif home.occupies and call.macs:
+            elif home.occupies and call.macs and options.share == 1:
                 occupied = {*options.occupied, *((site, home.occupies) for site in home.sites)}
                 options = replace(options, occupied=tuple(sorted(occupied)))
             else:

@@ -18,7 +18,7 @@ from meshloom.mapping.lowering.dependence import accesses, carry_hindrance, hind
 from meshloom.mapping.lowering.linear import on_indexes
 from meshloom.mapping.lowering.nest import NestLoop, around, depth, loops
 from meshloom.mapping.lowering.order import Ordered
-from meshloom.mapping.rdu.capacity import is_sketched
+from meshloom.mapping.rdu.capacity import free_sites, is_sketched
 from meshloom.mapping.rdu.cells import lower_bounds, relays, sketch, tiling
 from meshloom.mapping.rdu.cells.netlist import Netlist
 from meshloom.mapping.rdu.cells.passages import Passage
@@ -211,10 +211,9 @@ class PlanSearch:
         return [lanes for lanes in choices if 2 * min(lanes.values(), default=1) > widest]
 
     def _free_sites(self) -> dict[str, int]:
-        graph, homes = self.problem.target.graph, self.problem.homes.sites
-        taken = Counter(graph.sites[site].kind for site in self.problem.options.reserved)
-        taken["pmu"] += sum(len(homes.get(name, ())) for name in self.problem.tensors)
-        return {kind: graph.count(kind) - taken[kind] for kind in ("pcu", "pmu", "ag")}
+        problem = self.problem
+        free = {kind: free_sites(problem.target, problem.options, kind) for kind in ("pcu", "pmu", "ag")}
+        return free | {"pmu": free["pmu"] - sum(len(problem.homes.sites.get(name, ())) for name in problem.tensors)}
 
     def _share(self, candidate: Candidate) -> float:
         """Of the free compute units or memory units, whichever is more."""

@@ -42,6 +42,10 @@ def all_met(needs: Iterable[Need]) -> Many:
     return np.logical_and.reduce([need.needed <= need.available for need in needs])
 
 
+def _free(problem: MatmulProblem, kind: str) -> int:
+    return free_sites(problem.target, problem.options, kind)
+
+
 def schedules(dataflow: Dataflow, table: CandidateTable) -> GemmSchedule:
     """A table as one schedule of arrays. Columns that are not chosen yet read as 1."""
     flags = ("spills", "outer_b", "keeps", "holds", "lines")
@@ -102,7 +106,7 @@ def _gathered(problem: MatmulProblem, dataflow: Dataflow, grids: CandidateTable)
     fetching = _funnelled(problem, dataflow, grids)
     if problem.held:
         holding = _funnelled(problem, dataflow, grids.having(holds=1))
-        holds = Units(problem, schedules(dataflow, holding)).pmus <= free_sites(problem.target, problem.options, "pmu")
+        holds = Units(problem, schedules(dataflow, holding)).pmus <= _free(problem, "pmu")
         fetching = grids.having(holds=holds, funnels=np.where(holds, holding.funnels, fetching.funnels))
     return _with_most_stores(problem, dataflow, fetching) if _stored_on_chip(problem) else fetching
 
@@ -118,11 +122,11 @@ def _with_most_stores(problem: MatmulProblem, dataflow: Dataflow, table: Candida
 
 
 def _funnelled(problem: MatmulProblem, dataflow: Dataflow, grids: CandidateTable) -> CandidateTable:
-    target, grids = problem.target, grids.having(funnels=0)
+    grids, (ags, pcus) = grids.having(funnels=0), (_free(problem, kind) for kind in ("ag", "pcu"))
     for _ in range(MAX_FUNNELS):
         units = Units(problem, s := schedules(dataflow, grids))
         on_chip = largest(False, *(crowded(problem, s, units, name) for name in _stored_on_chip(problem)))
-        deeper = ((units.ags > target.ag.count) | (units.pcus > target.pcus) | on_chip) & (units.stores > 1)
+        deeper = ((units.ags > ags) | (units.pcus > pcus) | on_chip) & (units.stores > 1)
         if not deeper.any():
             break
         grids = grids.having(funnels=grids.funnels + deeper)
@@ -137,9 +141,9 @@ def _stored_on_chip(problem: MatmulProblem) -> list[str]:
 def unit_needs(problem: MatmulProblem, s: GemmSchedule, homes: Collection[str] | None = None) -> Iterator[Need]:
     """Of the operands on the chip, only `homes` count if they are given."""
     units = Units(problem, s)
-    yield Need("PCUs", units.pcus, free_sites(problem.target, problem.options, "pcu"))
-    yield Need("PMUs", units.pmus, free_sites(problem.target, problem.options, "pmu"))
-    yield Need("AGs", units.ags, free_sites(problem.target, problem.options, "ag"))
+    yield Need("PCUs", units.pcus, _free(problem, "pcu"))
+    yield Need("PMUs", units.pmus, _free(problem, "pmu"))
+    yield Need("AGs", units.ags, _free(problem, "ag"))
     if room := problem.options.feed_room:
         yield Need("PMUs with room for B", s.groups * s.cols * s.b_streams, len(room.sites))
     for name, streams in units.streams.items():
@@ -291,7 +295,7 @@ def with_streams(problem: MatmulProblem, dataflow: Dataflow, table: CandidateTab
 
 def _with_dram_streams(problem: MatmulProblem, dataflow: Dataflow, table: CandidateTable) -> CandidateTable:
     """Where one stream cannot fill the DRAM, adds choices with more loaders and more stores."""
-    target, gemm = problem.target, problem.gemm
+    gemm = problem.gemm
     if (filling := _filling_streams(problem)) == 1:
         return table
     alone = (table.rows * table.cols <= 2 * filling) & (table.funnels == 0)
@@ -301,12 +305,12 @@ def _with_dram_streams(problem: MatmulProblem, dataflow: Dataflow, table: Candid
     ]
     table = table.times("gather_rows gather_cols", gathers)
     units = Units(problem, schedules(dataflow, table))
-    short = (target.ag.count - units.ags < filling) & (units.stores > 1)
+    short = (_free(problem, "ag") - units.ags < filling) & (units.stores > 1)
     table = table.times("funnels", [[table.funnels], [table.funnels + short]])
 
     s = schedules(dataflow, table)
     units, copies = Units(problem, s), Tiling(gemm, s).copies
-    spare = np.maximum(0, target.ag.count - units.ags) // table.groups + 2
+    spare = np.maximum(0, _free(problem, "ag") - units.ags) // table.groups + 2
     a_part = gemm.m * copies["A"] / (1.0 * gemm.m * copies["A"] + gemm.n * copies["B"])
     a_part = a_part * (problem.tiers["A"] != "sram")
     choices = [[table.a_share, table.b_share]]
@@ -382,7 +386,7 @@ def _band_rows(problem: MatmulProblem, table: CandidateTable) -> list[Many]:
 
 def with_room(problem: MatmulProblem, dataflow: Dataflow, table: CandidateTable) -> CandidateTable:
     """Gives up the copies of the epilogue's operands where the memory units have run out."""
-    fits = Units(problem, schedules(dataflow, table)).pmus <= free_sites(problem.target, problem.options, "pmu")
+    fits = Units(problem, schedules(dataflow, table)).pmus <= _free(problem, "pmu")
     return table.having(holds=table.holds * fits)
 
 

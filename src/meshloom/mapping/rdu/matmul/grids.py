@@ -13,6 +13,7 @@ from meshloom.design.gemm_schedule import GemmSchedule
 from meshloom.ir.formats import Array
 from meshloom.ir.rounding import ceil_div, divisors, even_cut
 from meshloom.ir.workload import Dataflow
+from meshloom.mapping.rdu.capacity import free_sites
 from meshloom.mapping.rdu.matmul.table import CandidateTable
 
 _MULTIPLIER = "lanes_m lanes_n lanes_k a_streams b_streams chains"
@@ -92,7 +93,10 @@ def all_grids(problem: MatmulProblem, dataflow: Dataflow) -> CandidateTable | No
     """Every multiplier in every arrangement, without groups that would have nothing to do, and with the fewest rows
     and columns that take as few tiles."""
     gemm, options = problem.gemm, problem.options
-    kinds, arrangements = list(multipliers(problem, dataflow)), _arrangements(problem, problem.target.pcus)
+    kinds, arrangements = (
+        list(multipliers(problem, dataflow)),
+        _arrangements(problem, free_sites(problem.target, options, "pcu")),
+    )
     if not kinds or not arrangements.size:
         return None
     m, n, _, a, b, chains = np.array(kinds).T[:, :, None]

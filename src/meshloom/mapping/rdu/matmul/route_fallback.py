@@ -6,12 +6,11 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from meshloom.design.design import Phase
-from meshloom.mapping.rdu.home_sites import ribbon_folds
-from meshloom.mapping.rdu.layout import lay_out
+from meshloom.mapping.rdu.layout import lay_out, start_of
 from meshloom.mapping.rdu.matmul.build import GemmBuilder
 from meshloom.mapping.rdu.matmul.search import TIE, Ranked, Search, best_of, first_choice, searches_of
 from meshloom.mapping.rdu.matmul.task import MatmulTask
-from meshloom.pnr import Unroutable, grid_start
+from meshloom.pnr import Unroutable
 
 NARROWER = 0.93
 WIDE = 100
@@ -86,8 +85,7 @@ def _laid_out(task: MatmulTask, ranked: Ranked, patient: bool) -> Phase | Unrout
     builder = GemmBuilder(task, ranked.schedule)
     try:
         phase = builder.build()
-        folds = ribbon_folds(target, max(map(len, options.sites.values()), default=0))
-        start = grid_start(phase.units, phase.nets, target.graph, builder.grid, options.reserved, folds)
+        start = start_of(phase, builder.grid, target, options)
         return lay_out(phase, target, options, start, patient)
     except Unroutable as failure:
         return failure

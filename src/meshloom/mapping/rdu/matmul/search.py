@@ -20,6 +20,8 @@ from meshloom.design.gemm_schedule import GemmSchedule
 from meshloom.errors import Refused, exhausted
 from meshloom.ir.formats import Array
 from meshloom.ir.workload import Dataflow
+from meshloom.mapping.rdu.capacity import free_sites
+from meshloom.mapping.rdu.home_sites import folds_of
 from meshloom.mapping.rdu.matmul import blockings
 from meshloom.mapping.rdu.matmul.blockings import Need, all_met, memory_needs, schedules, unit_needs
 from meshloom.mapping.rdu.matmul.grids import WIRING, all_grids, strain, streams_in, wiring_numbers
@@ -183,6 +185,8 @@ class Search:
         if problem.target.pcus > LARGE_MESH:
             easy = np.where(table.groups > 1, EASY_SPLIT_STRAIN, EASY_STRAIN)
             detours = detours + RISK_CYCLES * np.clip(load - easy, 0, 0.5) + UNIT_CYCLES * (units.pcus + units.pmus)
+        if problem.options.share < 1:
+            detours = detours + _link_rent(problem, table)
         cost = model.cycles + self._dram_weight * model.dram_cycles + detours
         keys = (cost, np.rint(model.dram_bytes), units.pcus + units.pmus + units.ags, tiling.tiles * tiling.chunks)
         near = np.flatnonzero(cost <= cost.min() * (1 + TIE))
@@ -229,20 +233,20 @@ class _Question:
 
 
 def first_choice(problem: MatmulProblem) -> Ranked:
-    """The best schedule while no grid is ruled out. A network asks for many of them several times."""
-    options, graph = problem.options, problem.target.graph
-    if options.reserved and problem.target.pcus > LARGE_MESH:  # the reserved units are seldom missed
+    """The best schedule while no grid is ruled out. A network asks for many of them several times, and where units
+    are many it seldom misses those that are reserved."""
+    options = problem.options
+    if options.reserved and (problem.target.pcus > LARGE_MESH or options.share < 1):
         unhindered = copy(problem)
         unhindered.options = replace(options, reserved=())
         s = (ranked := first_choice(unhindered)).schedule
         if all_met(unit_needs(problem.with_lines() if s.lines else problem, s)):
             return ranked
     counts = {name: len(sites) for name, sites in options.sites.items()}
-    kinds = sorted(graph.sites[site].kind for site in options.reserved)
+    kinds = [free_sites(problem.target, options, kind) for kind in ("pcu", "pmu", "ag")]
     work = problem.windows, problem.tensors, problem.accumulator, problem.epilogue, problem.target
-    return _answer(
-        _Question(problem, encode((work, replace(options, sites={}, reserved=(), occupied=()), counts, kinds)))
-    )
+    unsited = replace(options, sites={}, reserved=(), occupied=(), link_loads={})
+    return _answer(_Question(problem, encode((work, unsited, counts, kinds))))
 
 
 @lru_cache(maxsize=1024)
@@ -272,6 +276,15 @@ def _load(problem: MatmulProblem, grids: CandidateTable) -> Array:
     """Their strain, for the chip's PCUs and links."""
     load: Array = strain(grids) / (problem.target.pcus * problem.target.links.vector**2)
     return load
+
+
+def _link_rent(problem: MatmulProblem, grids: CandidateTable) -> Array:
+    """In a shared phase, the share of a configuration that B's nets take of the links. Each passes all of a home."""
+    target, sites = problem.target, problem.options.sites
+    length = target.mesh.rows * max((folds_of(each, target) for each in sites.values()), default=1)
+    links = len(target.graph.links) * target.links.vector / 2
+    rent: Array = grids.groups * grids.cols * grids.b_streams * length / links * target.reconfigure_cycles
+    return rent
 
 
 def _without(grids: CandidateTable, failed: GemmSchedule, share: float, any_shape: bool) -> CandidateTable:

@@ -12,6 +12,7 @@ from meshloom.cost.matmul.runs import Runs
 from meshloom.design.gemm_schedule import GemmSchedule
 from meshloom.ir.rounding import ceil_div
 from meshloom.ir.workload import Dataflow
+from meshloom.mapping.rdu.capacity import free_sites
 from meshloom.mapping.rdu.matmul.blockings import is_whole_bursts, schedules
 from meshloom.mapping.rdu.matmul.grids import streams_in, wiring_numbers
 from meshloom.mapping.rdu.matmul.table import CandidateTable
@@ -153,12 +154,13 @@ def _on_streams(problem: MatmulProblem, s: GemmSchedule, loads: Many, loading: M
     """The cycles of loading and of storing, once they have shared out the address generators, with one more level
     of funnels if that is quicker. `loads` and `stores` are their cycles on the DRAM."""
     gemm, target = problem.gemm, problem.target
+    ags = free_sites(target, problem.options, "ag")
     one_loader = loads * target.filling_streams()
     one_store = gemm.batch * gemm.m * gemm.n / (problem.options.lanes or problem.lanes)
     in_dram = "sram" not in (problem.tiers["A"], problem.tiers["B"])
 
     def times(count: Many) -> Many:
-        loaders = np.maximum(1, target.ag.count - count * (1 + len(problem.extras) - s.holds * len(problem.held)) - 1)
+        loaders = np.maximum(1, ags - count * (1 + len(problem.extras) - s.holds * len(problem.held)) - 1)
         return np.array([np.maximum(loading, in_dram * one_loader / loaders), np.maximum(stores, one_store / count)])
 
     count = Units(problem, s).stores

@@ -146,7 +146,8 @@ class Stores:
         last = wired.writes[0].unit
         units = [unit, *chain(*(x.units for x in sinks)), *pcus, *chain(*(x.units for x in ends.values()))]
         stage = phase.stage(name, phase.units[last].kind, level, dict.fromkeys(units))
-        self._take(stage, last if len(memory) == 1 else unit, memory, moves)
+        is_host = len(memory) == 1 and (phase.units[last].kind == "ag" or not problem.target.has_ported_memories)
+        self._take(stage, last if is_host else unit, memory, moves)
         for each, copy in copies.items():
             self._held[each].readers.append(CopyReader(stage, copy))
 

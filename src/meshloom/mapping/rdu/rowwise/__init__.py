@@ -17,15 +17,15 @@ from meshloom.ir.tensor import Tensor
 from meshloom.ir.workload import Options
 from meshloom.mapping.rdu.capacity import check_dram, free_sites
 from meshloom.mapping.rdu.group import group_of
-from meshloom.mapping.rdu.home_sites import in_its_tier, ribbon_folds, with_sites
-from meshloom.mapping.rdu.layout import lay_out
+from meshloom.mapping.rdu.home_sites import in_its_tier, with_sites
+from meshloom.mapping.rdu.layout import lay_out, start_of
 from meshloom.mapping.rdu.rowwise.build import RowBuilder
 from meshloom.mapping.rdu.rowwise.masks import MaskedAxis
 from meshloom.mapping.rdu.rowwise.plan import RowPlan
 from meshloom.mapping.rdu.rowwise.search import best_plan, plan_cost
 from meshloom.mapping.rdu.rowwise.steps import Steps
 from meshloom.mapping.rdu.rowwise.timing import rough_cycles
-from meshloom.pnr import Unroutable, grid_start
+from meshloom.pnr import Unroutable
 from meshloom.target.rdu import Rdu
 
 MAX_TRIES = 8
@@ -123,8 +123,7 @@ def _routed(variants: list[Steps], target: Rdu, options: Options) -> Phase:
 def _laid_out(plan: RowPlan, target: Rdu, options: Options) -> Phase:
     builder = RowBuilder(plan, options)
     phase = builder.build()
-    folds = ribbon_folds(target, max(map(len, options.sites.values()), default=0))
-    start = grid_start(phase.units, phase.nets, target.graph, builder.grid, options.reserved, folds)
+    start = start_of(phase, builder.grid, target, options)
     try:
         return lay_out(phase, target, options, start, patient=False)
     except Unroutable as miss:
