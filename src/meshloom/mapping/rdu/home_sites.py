@@ -1,7 +1,7 @@
 """Chooses the memory units in which a tensor that stays on the chip has its home."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence, Set
+from collections.abc import Iterable, Set
 from itertools import chain
 from math import ceil
 
@@ -60,7 +60,7 @@ class HomeSites:
         self._strips = [strips[place] for place in sorted(strips, key=lambda place: (place % apart > 0, abs(place)))]
 
     def among(self, free: Set[int], units: int) -> tuple[int, ...]:
-        if units >= WIDE and (folds := _folds(self._target)) > 1:
+        if (folds := ribbon_folds(self._target, units)) > 1:
             return self._ribbon(sorted(free), units, folds)
         rooms = [[site for site in strip if site in free] for strip in self._strips]
         if self._target.has_ported_memories:  # the streams of one home are enough for a strip's links
@@ -78,11 +78,6 @@ class HomeSites:
         return tuple(free[at] for at in found)
 
 
-def _folds(target: Rdu) -> int:
-    return round(target.mesh.cols / RIBBON_COLUMNS) if target.mesh.cols > 2 * RIBBON_COLUMNS else 1
-
-
-def folds_of(home: Sequence[int], target: Rdu) -> int:
-    """Those of the ribbon that these sites lie on; or 1, if they lie in a strip."""
-    columns = [target.graph.sites[site].x for site in home]
-    return _folds(target) if max(columns) - min(columns) > target.mesh.cols / 2 else 1
+def ribbon_folds(target: Rdu, units: int) -> int:
+    """Those of a home of so many units. With 1 it lies in a strip."""
+    return round(target.mesh.cols / RIBBON_COLUMNS) if units >= WIDE and target.mesh.cols > 2 * RIBBON_COLUMNS else 1

@@ -11,7 +11,7 @@ from meshloom.design.design import Buffer, Phase
 from meshloom.design.wiring import Wiring
 from meshloom.errors import exhausted
 from meshloom.ir.workload import Options
-from meshloom.mapping.rdu.home_sites import folds_of
+from meshloom.mapping.rdu.home_sites import ribbon_folds
 from meshloom.pnr import Unroutable, grid_start, place_and_route
 from meshloom.pnr.placer import Start
 from meshloom.target.rdu import Rdu
@@ -48,7 +48,7 @@ def lay_out(
 
 def start_of(phase: Phase, grid: Mapping[tuple[int, ...], int], target: Rdu, options: Options) -> Start:
     """For a phase with a `grid` of units, whose first axis goes down the rows of its operands."""
-    folds = max((folds_of(sites, target) for sites in options.sites.values()), default=1)
+    folds = ribbon_folds(target, max(map(len, options.sites.values()), default=0))
     upright = bool(options.sites) and target.has_ported_memories
     return grid_start(phase.units, phase.nets, target.graph, grid, options.reserved, folds, upright)
 

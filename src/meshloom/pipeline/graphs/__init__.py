@@ -20,10 +20,10 @@ from meshloom.ir.workload import Options, Workload
 from meshloom.pipeline.families import family
 from meshloom.pipeline.graphs.forms import GroupForm, is_long_and_large, is_norm_pipeline, last_is_best, variants
 from meshloom.pipeline.graphs.parts import MappedPart, PartMapper, PartRequest, with_share
-from meshloom.pipeline.graphs.shares import PlannedPhase, call_cycles, planned
 from meshloom.pipeline.graphs.precedent import Precedent
 from meshloom.pipeline.graphs.preloading import Preloader
 from meshloom.pipeline.graphs.residency import SRAM_SHARE, joining_may_pay, resident
+from meshloom.pipeline.graphs.shares import PlannedPhase, call_cycles, planned
 from meshloom.pipeline.graphs.sharing import Sharing
 from meshloom.pipeline.graphs.tiers import dram_tiers
 from meshloom.target.families import AnyTarget
@@ -155,7 +155,7 @@ class _GraphMapper:
         return turned.graph if turned else graph
 
     def _merging_pays(self, together: Graph, apart: Sequence[Graph]) -> bool:
-        """Whether one product is faster than its siblings with their configurations, and its result could have a home."""
+        """Whether one product is faster than its siblings with their configurations, and its result fits a home."""
         mapper, each_call = self.mapper, self._call_cycles(together)
         least, saved = sum(lower_bound(group, mapper.target) for group in apart), (len(apart) - 1) * each_call
         result = sum(each.bytes for each in together.tensors if each.goes_out)

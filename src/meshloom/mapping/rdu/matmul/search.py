@@ -21,7 +21,7 @@ from meshloom.errors import Refused, exhausted
 from meshloom.ir.formats import Array
 from meshloom.ir.workload import Dataflow
 from meshloom.mapping.rdu.capacity import free_sites
-from meshloom.mapping.rdu.home_sites import folds_of
+from meshloom.mapping.rdu.home_sites import ribbon_folds
 from meshloom.mapping.rdu.matmul import blockings
 from meshloom.mapping.rdu.matmul.blockings import Need, all_met, memory_needs, schedules, unit_needs
 from meshloom.mapping.rdu.matmul.grids import WIRING, all_grids, strain, streams_in, wiring_numbers
@@ -281,7 +281,7 @@ def _load(problem: MatmulProblem, grids: CandidateTable) -> Array:
 def _link_rent(problem: MatmulProblem, grids: CandidateTable) -> Array:
     """In a shared phase, the share of a configuration that B's nets take of the links. Each passes all of a home."""
     target, sites = problem.target, problem.options.sites
-    length = target.mesh.rows * max((folds_of(each, target) for each in sites.values()), default=1)
+    length = target.mesh.rows * ribbon_folds(target, max(map(len, sites.values()), default=0))
     links = len(target.graph.links) * target.links.vector / 2
     rent: Array = grids.groups * grids.cols * grids.b_streams * length / links * target.reconfigure_cycles
     return rent
