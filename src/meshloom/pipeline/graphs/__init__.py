@@ -22,7 +22,7 @@ from meshloom.pipeline.graphs.forms import GroupForm, is_long_and_large, is_norm
 from meshloom.pipeline.graphs.parts import MappedPart, PartMapper, PartRequest, with_share
 from meshloom.pipeline.graphs.precedent import Precedent
 from meshloom.pipeline.graphs.preloading import Preloader
-from meshloom.pipeline.graphs.residency import SRAM_SHARE, joining_may_pay, resident
+from meshloom.pipeline.graphs.residency import SRAM_SHARE, hands_over_well, joining_may_pay, resident
 from meshloom.pipeline.graphs.shares import PlannedPhase, call_cycles, planned
 from meshloom.pipeline.graphs.sharing import Sharing
 from meshloom.pipeline.graphs.tiers import dram_tiers
@@ -227,6 +227,8 @@ class _GraphMapper:
         for_time = self.options.minimize == "time"
         if for_time and isinstance(self.target, Rdu) and not joining_may_pay(together, apart, self.target):
             return "their roofline is no better in one phase"
+        if self.is_model and isinstance(self.target, Rdu) and hands_over_well(together, self.target):
+            return "each product is as fast on a grid of its own, between homes"
         if self.precedent.rules_out(choice := ("join", len(apart)), together):
             return "they were left apart at a larger size and at a smaller one"
         reason = self._compared(together, apart)

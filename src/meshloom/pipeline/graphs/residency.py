@@ -19,7 +19,7 @@ from meshloom.errors import exhausted
 from meshloom.ir.collective import Collective
 from meshloom.ir.graph import Call, Graph
 from meshloom.ir.tensor import Tensor
-from meshloom.mapping.rdu.home_sites import HomeSites, central_memories
+from meshloom.mapping.rdu.home_sites import WIDE, HomeSites, central_memories
 from meshloom.pipeline.graphs.parts import PartMapper, PartRequest
 from meshloom.pipeline.graphs.tiers import lifetimes
 from meshloom.target.rdu import Rdu
@@ -118,6 +118,15 @@ def joining_may_pay(together: Graph, apart: Sequence[Graph], target: Rdu) -> boo
         return False  # element-wise work before a lone product is not worth the product's better schedules
     alone = sum(map(best, apart)) + (len(apart) - 1) * target.reconfigure_cycles
     return JOIN_GAIN * GroupRoofline(together, target).cycles() <= alone
+
+
+def hands_over_well(together: Graph, target: Rdu) -> bool:
+    """Whether a pipeline would gain nothing by its streams: it only multiplies, and what its products hand on fits
+    homes that are wide enough to keep all the compute units busy."""
+    products = [each for each in together.operations if each.combiner]
+    handed = sum(together.tensors_by_name[each.result.tensor].bytes for each in products[:-1])
+    fits = handed <= SRAM_SHARE / 2 * target.sram_bytes and _most_streams(target) >= WIDE
+    return fits and all(each.is_contraction for each in products)
 
 
 def _most_streams(target: Rdu) -> int:

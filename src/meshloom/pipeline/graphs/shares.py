@@ -15,7 +15,7 @@ from meshloom.target.rdu import Rdu
 
 SHARES = 1 / 8, 1 / 6, 1 / 4, 1 / 3, 1 / 2, 2 / 3
 """Few, so that equal calls in different phases can have the same schedule."""
-SHORT = 0.2
+SHORT = 0.13
 """In configurations: a call with more crowding needs so many links that few others would route beside it."""
 FILLED = 0.85
 """The share of the units that a phase gives out."""
