@@ -23,6 +23,8 @@ STORES_ABREAST = 2
 """The most stores that write the same rows of a home whose units have one output."""
 READERS_PORTS = 2 / 3
 """The share of a unit's ports that streams take in the mean, since some units have more than others."""
+STRADDLING = 9 / 8
+"""Stores that take turns at two units each wait for the slower, which leaves the other idle for a while."""
 FOREIGN_TAPS = 2 / 3
 """The share of a window that lies a line or more from its middle."""
 SAMPLES = 61
@@ -75,16 +77,21 @@ def crowded(problem: MatmulProblem, s: GemmSchedule, units: Units, name: str) ->
 def _inputs(problem: MatmulProblem, s: GemmSchedule, units: Units, name: str) -> Many:
     """Of the unit of a result's home that most stores write. A seam that falls inside a unit brings the stores of both
     sides there, and so do funnels that straddle two bands. If the stores read the home too, its links take inputs."""
-    beside, count = abreast(problem, s, units, name), _units(problem, name)
-    collectors, tensor = ceil_div(s.cols, s.gather_cols), problem.windows[name].tensor
-    rows = s.gather_rows * s.a_streams * s.block_m * np.maximum(1, units.pieces // collectors)
-    rows = count * rows * ceil_div(problem.gemm.m, s.height)
-    aligned = (rows % problem.gemm.m == 0) | (problem.gemm.m % rows == 0)
-    aligned &= (collectors % units.pieces == 0) | (units.pieces % collectors == 0)
+    beside, (rows, aligned) = abreast(problem, s, units, name), _store_rows(problem, s, units, name)
+    tensor = problem.windows[name].tensor
     bands = ceil_div(problem.gemm.m, rows) + np.logical_not(aligned)
     is_read = sum(each.tensor == tensor for each in problem.windows.values()) > 1
     links = is_read * np.minimum(2 * problem.target.chain_stride, ceil_div(rows, problem.gemm.m) - 1 + 2 * ~aligned)
     return np.ceil(beside) * bands + links + (name == "C") * units.lodges
+
+
+def _store_rows(problem: MatmulProblem, s: GemmSchedule, units: Units, name: str) -> tuple[Many, Many]:
+    """Those that a store writes, times the home's units; and whether its seams are also those of units."""
+    collectors, m = ceil_div(s.cols, s.gather_cols), problem.gemm.m
+    rows = s.gather_rows * s.a_streams * s.block_m * np.maximum(1, units.pieces // collectors)
+    rows = _units(problem, name) * rows * ceil_div(m, s.height)
+    whole = (collectors % units.pieces == 0) | (units.pieces % collectors == 0)
+    return rows, whole & ((rows % m == 0) | (m % rows == 0))
 
 
 def abreast(problem: MatmulProblem, s: GemmSchedule, units: Units, name: str) -> Many:
@@ -123,7 +130,8 @@ def contention(problem: MatmulProblem, s: GemmSchedule, tiling: Tiling, units: U
     crowd, own = streams / most, most * beside / streams
     if name in problem.results:  # they meet in the units that one box spans
         spanned = most * s.gather_rows * s.a_streams * s.block_m / problem.gemm.m
-        return np.maximum(1, beside / np.maximum(spanned, np.minimum(1, own)))
+        turns = beside / np.maximum(spanned, np.minimum(1, own))
+        return np.where(turns > 1, turns * np.where(_store_rows(problem, s, units, name)[1], 1, STRADDLING), 1)
     passed = 1 - 1 / np.clip(own, 1, beside)
     if name == "A":
         passed = passed + _foreign(problem, streams / beside, band_share(problem, s, tiling) * most, crowd)
