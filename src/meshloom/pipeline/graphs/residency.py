@@ -117,7 +117,12 @@ def joining_may_pay(together: Graph, apart: Sequence[Graph], target: Rdu) -> boo
     if sum(bool(each.combiner) for each in together.operations) < 2 and handed <= SRAM_SHARE * target.sram_bytes:
         return False  # element-wise work before a lone product is not worth the product's better schedules
     alone = sum(map(best, apart)) + (len(apart) - 1) * target.reconfigure_cycles
-    return JOIN_GAIN * GroupRoofline(together, target).cycles() <= alone
+    roofline = GroupRoofline(together, target)
+    if not target.has_ported_memories:
+        return JOIN_GAIN * roofline.cycles() <= alone
+    factors = {name for each in together.operations if each.is_contraction for name in each.sources}
+    waits = any(tensor.weight and tensor.name in factors for tensor in together.tensors)  # until those are loaded
+    return JOIN_GAIN * (roofline.cycles() + roofline.weights if waits else best(together)) <= alone
 
 
 def hands_over_well(together: Graph, target: Rdu) -> bool:
