@@ -24,8 +24,6 @@ from meshloom.transform.to_loops import MAX_UNROLLED
 SHORT_RUN = 16
 """Iterators of fewer points go outside the others of a partial sum, which leaves the lanes a long one."""
 LEAST_TERMS, MANY_LINES = 8, 32
-LONG_LINE = 1.5
-"""The places for each tap."""
 
 
 def split(group: Graph, chunk: int, abreast: int = 1) -> Graph | None:
@@ -87,18 +85,20 @@ def by_lines(group: Graph) -> Graph | None:
     return replace(group, nodes=tuple(nodes))
 
 
-def by_channels(group: Graph, outermost: bool = False) -> Graph | None:
-    """A group of windows over lines, places and channels, with the places innermost, so that a filter's taps are
-    loaded once for each line; or once for all lines, with the channels `outermost`. None if the lines are too short to
-    pay for that."""
-    operations = group.operations
-    first = operations[0]
-    if not _may_reorder(group, 3) or (first.sizes[1] < LONG_LINE * first.fold_size and not outermost):
+def by_channels(group: Graph) -> Graph | None:
+    """A group of windows over lines, places and channels, with the channels outermost, so that a filter's taps are
+    loaded once for all places. The lines of a large window come last, where they are written out, and so each can have
+    a stream of its own."""
+    first, *others = group.operations
+    if not _may_reorder(group, 3):
         return None
     if not any([digit.stride for (digit,) in read.layout.axes[:3]] == [0, 0, 1] for read in first.reads):
         return None
-    order = (2, 0, 1) if outermost else (0, 2, 1)
-    nodes = (reindexed(each, [*(own[at] for at in order), *own[3:]]) for each in operations for own in [uncut(each)])
+    own, image = uncut(first), max((read.layout for read in first.reads), key=_moving)
+    taps = sorted(own[3:], key=lambda each: abs(image.axes[each.axis][0].stride) * (first.fold_size > MAX_UNROLLED))
+    nodes = (
+        reindexed(each, [own[2], *own[:2], *(taps if each is first else uncut(each)[3:])]) for each in (first, *others)
+    )
     return replace(group, nodes=tuple(nodes))
 
 
@@ -137,6 +137,8 @@ def _last_pass_by_channels(group: Graph) -> Graph:
         return replace(made := copies[layout].result, axes=layout.axes[:places] + made.axes)
 
     pieces = [IteratorPiece(channels, len(sizes) - 1), IteratorPiece(prod(sizes[:places]), places - 1)]
+    if operations[-len(last) - 1].sizes[:1] == (channels,):
+        pieces.insert(0, IteratorPiece(1, 0, 0))  # which keeps it out of the loop that makes the statistics
     nodes = *operations[: -len(last)], *copies.values(), *(reindexed(x.with_layouts(widened), pieces) for x in last)
     return replace(group, tensors=tuple(tensors.values()), nodes=nodes) if still else group
 

@@ -2,35 +2,32 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 from meshloom.design.access import Box
 from meshloom.ir.layout import Layout
 
-
-class HomeWay(NamedTuple):
-    """The share of a stream's words that passes each unit, and the longest time from a unit's banks to the stream."""
-
-    shares: dict[int, float]
-    latency: int
+SLICES = 4
 
 
-def stretch(layout: Layout, boxes: Sequence[tuple[Box, Mapping[str, int]]]) -> range:
-    """The addresses from the first to the last that boxes of a window touch, as their counters run."""
-    low = high = layout.offset
-    for at, (digit,) in enumerate(layout.axes):
-        ends = []
-        for box, counts in boxes:
-            origin, moves = box.origin[at].const, [step * (counts[name] - 1) for name, step in box.origin[at].terms]
-            ends += [
-                origin + sum(min(0, each) for each in moves),
-                origin + sum(max(0, each) for each in moves) + box.extent[at] - 1,
-            ]
-        first, last = max(min(ends), 0), min(max(ends), digit.size - 1)
-        if first > last:
-            return range(0)
-        low, high = low + first * digit.stride, high + last * digit.stride
-    return range(low, high + 1)
+def stretches(layout: Layout, box: Box, counts: Mapping[str, int], earlier: int) -> list[range]:
+    """The addresses that a box of a window touches in each of `SLICES` equal parts of its stream's time, as far as its
+    outermost counter moves it. A line buffer starts so many lines `earlier`."""
+    outer = next((name for name, count in counts.items() if count > 1), "")
+    found = []
+    for part in range(SLICES):
+        spans = {name: (0, count - 1) for name, count in counts.items()}
+        if outer:
+            spans[outer] = part * counts[outer] // SLICES, ((part + 1) * counts[outer] - 1) // SLICES
+        low, high, is_empty = layout.offset, layout.offset, False
+        for at, ((digit,), origin, extent) in enumerate(zip(layout.axes, box.origin, box.extent, strict=True)):
+            first, last = (
+                origin.const + sum(end(step * x for x in spans[name]) for name, step in origin.terms)
+                for end in (min, max)
+            )
+            first, last = max(first - earlier * (at == part == 0), 0), min(last + extent, digit.size) - 1
+            low, high, is_empty = low + first * digit.stride, high + last * digit.stride, is_empty or first > last
+        found.append(range(0) if is_empty else range(low, high + 1))
+    return found
 
 
 def held_shares(addresses: range, home: Sequence[int], size: int) -> dict[int, float]:
@@ -41,18 +38,23 @@ def held_shares(addresses: range, home: Sequence[int], size: int) -> dict[int, f
     return shares
 
 
-def read_way(
-    units: Sequence[int], held: Mapping[int, float], links: Mapping[int, Mapping[int, int]], stages: int
-) -> HomeWay:
-    """Each of `units` passes its words to the last of the later ones that it has a link to. `links` give the hops."""
+def read_way(units: Sequence[int], links: Mapping[int, Mapping[int, int]], stages: int) -> tuple[dict[int, int], int]:
+    """The later one of a stream's `units` that each passes its words to, and the longest time from a unit's banks to
+    the stream. `links` give the hops."""
     following, latencies = dict[int, int](), {units[-1]: stages}
     for unit in units[-2::-1]:
         if (later := next((each for each in latencies if each in links[unit]), None)) is not None:
             following[unit], latencies[unit] = later, stages + links[unit][later] + latencies[later]
-    shares = {unit: held.get(unit, 0.0) for unit in units}
-    for unit in (unit for unit in units if unit in following):
-        shares[following[unit]] += shares[unit]
-    return HomeWay(shares, max(latencies.values()))
+    return dict(reversed(following.items())), max(latencies.values())
+
+
+def passing(held: Mapping[int, float], following: Mapping[int, int]) -> dict[int, float]:
+    """The share of a stream's words that leaves each unit."""
+    shares = dict(held)
+    for unit, later in following.items():
+        if unit in shares:
+            shares[later] = shares.get(later, 0.0) + shares[unit]
+    return shares
 
 
 def contended(loads: Sequence[Mapping[object, float]]) -> list[float]:

@@ -1,7 +1,7 @@
 """The stages that move blocks between arrays and buffers: their bursts, their pace and their latency."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from itertools import accumulate, product
@@ -30,11 +30,11 @@ GUESSED_HOPS = 3
 class StreamCost:
     """A stage that moves `blocks` of one array. `cycles` is its time if it had the DRAM to itself, `dram` the time
     that it takes from all, and `latency` runs from the end of a block to its arrival. Streams that differ only in
-    their `stage`, their `channel` and the cycles that they take of a home's `ports` are equal."""
+    their `stage`, their `channel` and the cycles that they take of a home's `ports` in each slice of time are equal."""
 
     stage: int = field(compare=False)
     channel: int = field(compare=False)
-    ports: Mapping[object, float] = field(compare=False)
+    ports: tuple[Mapping[object, float], ...] = field(compare=False)
     array: str
     writes: bool
     blocks: int
@@ -46,6 +46,12 @@ class StreamCost:
     latency: int
     first_words: int
     last_words: int
+
+    def held_to(self, waits: Sequence[float]) -> "StreamCost":
+        """With the time that each slice of it takes where it meets others."""
+        if sum(waits) <= self.cycles + 0.5:
+            return self
+        return replace(self, cycles=sum(waits))
 
     def whole(self) -> float:
         return 1.0
@@ -155,11 +161,10 @@ class PhaseOnChip:
                 for x, y in zip(own, firsts, strict=True)
             )
             found += in_turn if len(own) > 1 else own
-        waits = homes.contended([each.ports for each in found])
-        return [
-            replace(each, cycles=wait) if wait > each.cycles + 0.5 else each
-            for each, wait in zip(found, waits, strict=True)
-        ]
+        if not any(any(each.ports) for each in found):
+            return found
+        waits = zip(*map(homes.contended, zip(*(each.ports for each in found), strict=True)), strict=True)
+        return [each.held_to(own) for each, own in zip(found, waits, strict=True)]
 
     def _stream(self, stage: int, moves: list[tuple[Move, dict[str, int]]]) -> StreamCost:
         """`moves` come with their counters. A line buffer's first rows have a move of their own."""
@@ -176,11 +181,17 @@ class PhaseOnChip:
 
         blocks = prod(counts.values())
         source = move.reads[0].box.memory if writes else tensor.name
-        leaving, shares = (target.pmu.stages + 1) * len(self._chains.get(source, (0,))) - 1, dict[int, float]()
+        leaving = (target.pmu.stages + 1) * len(self._chains.get(source, (0,))) - 1
+        slices: tuple[Mapping[object, float], ...] = ({},) * homes.SLICES
         if units := (move.writes if writes else move.reads)[0].units:
-            shares = homes.held_shares(homes.stretch(layout, boxes), self._chains[tensor.name], tensor.size)
-            if not writes:
-                shares, leaving = homes.read_way(units, shares, self._links, target.pmu.stages)
+            following, leaving = ({}, leaving) if writes else homes.read_way(units, self._links, target.pmu.stages)
+            parts = homes.stretches(layout, *boxes[-1], sum(box.extent[0] for box, _ in boxes[:-1]))
+            ports: dict[range, Mapping[object, float]] = {}
+            for part in set(parts):
+                passing = homes.passing(homes.held_shares(part, self._chains[tensor.name], tensor.size), following)
+                whole = count * len(part) / max(1, sum(map(len, parts)))
+                ports[part] = {(unit, writes): share * whole for unit, share in passing.items()}
+            slices = tuple(ports[part] for part in parts)
         buffer = (move.reads if writes else move.writes)[0].box.memory
         channel = next(at for at in self._numbers[buffer] if (self.phase.channels[at].writer == stage) != writes)
         reading, writing = (dram.read_latency, dram.write_latency) if dram else (leaving, 1)
@@ -189,7 +200,7 @@ class PhaseOnChip:
         return StreamCost(
             stage=stage,
             channel=channel,
-            ports={(unit, writes): share * count for unit, share in shares.items()},
+            ports=slices,
             array=tensor.name,
             writes=writes,
             blocks=blocks,

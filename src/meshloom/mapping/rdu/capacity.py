@@ -41,8 +41,3 @@ def free_sites(target: Rdu, options: Options, kind: str) -> int:
     if kind == "pmu":
         return min(free, int(options.share * WORKING_SHARE * target.pmus) + sum(map(len, options.sites.values())))
     return min(free, int(options.share * graph.count(kind)) - (kind == "pcu"))
-
-
-def is_sketched(target: Rdu) -> bool:
-    """Whether a layer's loops need many streams to keep up with the DRAM, so that it matters how they are cut."""
-    return target.filling_streams() >= 4

@@ -1,12 +1,10 @@
 """The ways in which a fused group may run on a chip, for the model to choose among."""
 
 from collections.abc import Mapping, Sequence
-from math import prod
 from typing import NamedTuple
 
 from meshloom.ir.graph import Graph, Operation
 from meshloom.ir.tensor import Tensor
-from meshloom.mapping.rdu.capacity import is_sketched
 from meshloom.pipeline.families import family
 from meshloom.pipeline.families.rdu import takes_rows
 from meshloom.pipeline.graphs.residency import SRAM_SHARE
@@ -22,9 +20,10 @@ FEW_ROWS_SHARE = 0.25
 """A reduction is worth splitting if it has fewer rows than this share of the compute units."""
 PIPELINED_ROWS = 32
 """A norm or a softmax with so many rows is faster as a pipeline of them than as loops."""
-FEW_INSTANCES = 6
-"""A window takes a memory unit for each tap of its image and of its filter. Where that leaves room for fewer instances,
-the filter's are worth sparing."""
+MANY_STREAMS = 4
+"""Where fewer streams fill the DRAM, a reduction gains nothing by taking more words a cycle."""
+MOST_PARTS = 4096
+"""Partial results go through DRAM."""
 ABREAST = 4
 """The terms that a partial sum takes at once, so that its two passes keep up with a stream of 16-bit words."""
 
@@ -40,20 +39,16 @@ def variants(group: Graph, target: AnyTarget, is_model: bool = False) -> list[Gr
     """The first is the usual one. Only in a model may a group with no product be a pipeline of rows."""
     found = [GroupForm(group, form) for form in family(target).forms(group)]
     if isinstance(target, Rdu) and len(found) > 1 and found[-1].form == "loops":
-        scarce = target.pmus < FEW_INSTANCES * 2 * group.operations[0].fold_size
-        turned = by_channels(group, is_sketched(target)) if scarce or is_sketched(target) else None
-        found[-1] = GroupForm(by_lines(group) or turned or group, "loops")
+        found[-1] = GroupForm(by_lines(group) or by_channels(group) or group, "loops")
     if isinstance(target, Rdu) and found[0].form == "loops":
-        if chunk := _chunk(group, target):
-            found += (
-                [GroupForm(spread, "loops")]
-                if (spread := split(group, chunk, ABREAST if is_sketched(target) else 1))
-                else []
-            )
+        has_streams, spread = target.filling_streams() >= MANY_STREAMS, None
+        if chunk := _chunk(group, target, has_streams):
+            spread = split(group, chunk, ABREAST if has_streams else 1)
         elif is_model and not group.macs and _has_many_rows(group, target):
             found.append(GroupForm(group, "group"))
-        elif is_sketched(target) and (blocks := by_blocks(group)):
-            found.append(GroupForm(blocks, "loops"))
+        elif has_streams:
+            spread = by_blocks(group)
+        found += [GroupForm(spread, "loops")] if spread else []
     return found
 
 
@@ -99,21 +94,27 @@ def _needs_split(group: Graph, target: Rdu) -> bool:
     """Whether a reduction's tensors may stay on the chip, where only its split variant is quick: its rows are
     interleaved, so the instances of the whole one would each need all of a home."""
     first = next(each for each in group.operations if "reduce" in each.iterators)
-    steps = [abs(digit.stride) for (digit,) in first.reads[0].layout.axes] if first.reads else []
     size = sum(tensor.bytes for tensor in group.tensors if tensor.role != "temporary")
-    interleaved = 0 < max(steps[: rank(first)], default=0) < max(steps[rank(first) :], default=0)
-    return interleaved and size <= SRAM_SHARE * target.sram_bytes
+    return _is_interleaved(first) and size <= SRAM_SHARE * target.sram_bytes
 
 
-def _chunk(group: Graph, target: Rdu) -> int:
-    """0 unless the group's rows are too few for the mesh or too long for a tile, and long enough that further
-    configurations could pay."""
+def _is_interleaved(reduction: Operation) -> bool:
+    steps = [abs(digit.stride) for (digit,) in reduction.reads[0].layout.axes] if reduction.reads else []
+    return 0 < max(steps[: rank(reduction)], default=0) < max(steps[rank(reduction) :], default=0)
+
+
+def _chunk(group: Graph, target: Rdu, has_streams: bool) -> int:
+    """0 unless the group's rows are too few for the mesh, too long for a tile, or interleaved in a norm, and long
+    enough that further configurations could pay."""
     reductions = [node for node in group.operations if "reduce" in node.iterators]
     if not reductions:
         return 0
     rows, columns = reductions[0].result_size, reductions[0].fold_size
     least, most = CHUNKS
+    chunk = min(most, max(least, rows * columns // (2 * target.ag.count)))
     long = columns > target.pcu.lanes * target.reconfigure_cycles / 2 and columns > least
-    if not long or (rows >= FEW_ROWS_SHARE * target.pcus and columns <= most):
-        return 0
-    return min(most, max(least, prod(reductions[0].sizes) // (2 * target.ag.count)))
+    if has_streams and _is_interleaved(reductions[0]):
+        is_norm = group.operations[-1].result_size == rows * columns
+        if long or (is_norm and rows * columns > 12 * target.pcu.lanes * target.reconfigure_cycles):
+            return min(4 * most, max(chunk, rows * rows * columns // MOST_PARTS))
+    return chunk if long and (rows < FEW_ROWS_SHARE * target.pcus or columns > most) else 0

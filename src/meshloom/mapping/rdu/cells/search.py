@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
-from functools import partial
 from itertools import accumulate, islice
 from math import ceil, inf, prod
 from operator import attrgetter
@@ -18,7 +17,7 @@ from meshloom.mapping.lowering.dependence import accesses, carry_hindrance, hind
 from meshloom.mapping.lowering.linear import on_indexes
 from meshloom.mapping.lowering.nest import NestLoop, around, depth, loops
 from meshloom.mapping.lowering.order import Ordered
-from meshloom.mapping.rdu.capacity import free_sites, is_sketched
+from meshloom.mapping.rdu.capacity import free_sites
 from meshloom.mapping.rdu.cells import lower_bounds, relays, sketch, tiling
 from meshloom.mapping.rdu.cells.netlist import Netlist
 from meshloom.mapping.rdu.cells.passages import Passage
@@ -37,7 +36,8 @@ UNIT_COST, DIRECT_LOAD_COST, DIRECT_STORE_COST = 0.0005, 0.15, 0.04
 """What the ranking adds for each unit, and for streaming with no buffer to ride out the DRAM's stalls. Nothing waits
 for a store, so that costs less."""
 GOOD_ENOUGH = 1.06
-CLOSE, NARROWER = 1.1, 0.75
+CLOSE, FEW_INSTANCES, MAX_SKETCHES = 1.1, 24, 6
+"""Sketches that are so close to the best are tried too, while they are quick to build. Others are only spares."""
 SHORT_PHASE, NEAR_ENOUGH = 10_000, 1.25
 """Loops are not worth transforming in a phase of fewer cycles, nor in one this near to its arrays' time in the DRAM."""
 
@@ -49,9 +49,7 @@ class Candidate(NamedTuple):
     @property
     def cost(self) -> float:
         if self.netlist.plan.choice.pools and self.netlist.plan.is_buffered:
-            return self.model.cycles * (
-                1 + sketch.SITES_COST * len(self.model.phase.units) / self.model.target.mesh.size
-            )
+            return sketch.weighed(self.model.cycles, float(len(self.model.phase.units)), self.model.target)
         unbuffered = (each for each in self.netlist.plan.storages if each.box is None)
         risk = max((DIRECT_LOAD_COST if any(each.copies) else DIRECT_STORE_COST for each in unbuffered), default=0)
         return self.model.cycles * (1 + UNIT_COST * len(self.model.phase.units) + risk)
@@ -125,7 +123,7 @@ class PlanSearch:
         self._is_searched = True
         try:
             self.pins.check()
-            if self._sketch(ROOM):
+            if self._sketch(self.problem.target.pcus):
                 return
             self._search()
             self._stream_ends()
@@ -147,8 +145,8 @@ class PlanSearch:
                 self.refusal = failure
                 narrowed = f"{len(best.model.phase.units)} units did not route ({'; '.join(failure.missing)})"
                 if choice.pools and choice.par > 1:
-                    self.candidates.clear()
-                    self._sketch(NARROWER * self._share(best))
+                    self.candidates, self._tried = [], {}
+                    self._sketch(choice.par * 3 // 4)
                 elif choice.par > 1 and not self.pins.par:
                     self._try(self.sizes.widened(choice, choice.par * 3 // 4))
                 elif (copies := best.netlist.plan.most_copies) > 1:
@@ -160,65 +158,30 @@ class PlanSearch:
         assert self.refusal
         raise self.refusal
 
-    def _sketch(self, room: float) -> bool:
-        """Tries what the rough model likes best within that share of the free sites. False if it has no say."""
-        problem, found = self.problem, list[sketch.Sketch]()
+    def _sketch(self, most: int) -> bool:
+        """Tries the cuts that the rough model likes best, for up to so many instances. False if it has no say."""
+        problem = self.problem
         regular = all(on_indexes(form) for access in self.found for form in access.index)
         is_free = problem.function.is_fused and not (problem.options.pins_loops or problem.options.ordered_floats)
-        if not (is_free and regular and self.chain and len(self.tops) == 1) or not is_sketched(problem.target):
+        if not (is_free and regular and self.chain and len(self.tops) == 1):
             return False
-        free = {kind: count * (1 if kind == "ag" else room) for kind, count in self._free_sites().items()}
         base = Choice({}, (self.tops[0].number,), (1,) * min(len(self.chain), sketch.MAX_LEVELS), pools=1)
-        for lanes in self._sketched_lanes():
-            try:
-                plans = [Plan(problem, self.passage, replace(base, lanes=lanes))]
-                if windows := frozenset(filter(partial(self._has_lines, plans[0]), problem.arrays)):
-                    plans.append(Plan(problem, self.passage, replace(plans[0].choice, apart=windows)))
-            except Refused:
-                continue
-            if all(map(sketch.is_plain, plans)):
-                found += sketch.Sketcher(plans, free).best()
-        found.sort(key=_COST)
-        for each in found:
-            if not self.candidates or each.cost < CLOSE * found[0].cost:
-                self._fitted(each.choice)
+        lanes = sketch.likely_lanes(problem, self.nest, self.found, list(islice(self._lane_choices(), 4)))
+        plans = filter(None, (sketch.probes(problem, self.passage, replace(base, lanes=each)) for each in lanes))
+        found = [each for own in plans for each in sketch.Sketcher(own, self._free_sites(), ROOM, most).sketches()]
+        tried = set[object]()
+        for cost, choice in sorted(found, key=_COST):
+            if self.candidates and (cost > CLOSE * min(map(_COST, found)) or len(tried) * choice.par > FEW_INSTANCES):
+                break
+            if (key := (choice.ways, choice.apart, *choice.lanes.items())) not in tried and len(tried) < MAX_SKETCHES:
+                tried.add(key)
+                self._fitted(choice)
         return bool(self.candidates)
-
-    def _has_lines(self, plan: Plan, array: str) -> bool:
-        """Whether its loads come often, from several lines."""
-        loads = (
-            load
-            for each in plan.storages
-            if each.array.name == array and not each.pools
-            for own in each.copies
-            for load in own
-        )
-        return len({load.index[0].const for load in loads if len(load.index) > 1}) > 1
-
-    def _sketched_lanes(self) -> list[dict[int, int]]:
-        """Lanes along the last axis of the largest array, if any fill a unit: on pairs of units, if a vector has the
-        words for both. Otherwise those that are widest."""
-        problem, choices = self.problem, list(islice(self._lane_choices(), 4))
-        largest = max(self.found, key=lambda access: problem.tensors[access.array].size)
-        along = {term.detail.number for term, step in largest.index[-1].terms if step == 1}
-        lengths = {loop.number: problem.trip_counts.of(loop.number).longest for loop in loops(self.nest.body)}
-        for lanes in choices:
-            if along & lanes.keys() and min(lanes.values()) == problem.lanes:
-                most = min(2 * problem.lanes, problem.target.move_lanes(problem.arrays[largest.array].precision))
-                paired = {loop: min(most, lengths[loop]) for loop in lanes}
-                return [paired if problem.lanes == problem.target.pcu.lanes < most else lanes]
-        widest = max(min(lanes.values(), default=1) for lanes in choices)
-        return [lanes for lanes in choices if 2 * min(lanes.values(), default=1) > widest]
 
     def _free_sites(self) -> dict[str, int]:
         problem = self.problem
         free = {kind: free_sites(problem.target, problem.options, kind) for kind in ("pcu", "pmu", "ag")}
         return free | {"pmu": free["pmu"] - sum(len(problem.homes.sites.get(name, ())) for name in problem.tensors)}
-
-    def _share(self, candidate: Candidate) -> float:
-        """Of the free compute units or memory units, whichever is more."""
-        used, free = Counter(unit.kind for unit in candidate.model.phase.units if unit.site < 0), self._free_sites()
-        return max(used[kind] / free[kind] for kind in ("pcu", "pmu"))
 
     def _search(self) -> None:
         pinned = bool(self.tops and (self.problem.tile or (self.pins.par or 1) > 1))

@@ -9,22 +9,30 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import reduce
 from itertools import product
-from math import ceil, prod
-from typing import NamedTuple
+from math import ceil, inf, prod
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from meshloom.errors import Refused
 from meshloom.ir.formats import Array
 from meshloom.ir.layout import row_major
-from meshloom.mapping.lowering.nest import NestLoop, around, loops
+from meshloom.mapping.lowering.dependence import NestAccess
+from meshloom.mapping.lowering.nest import Nest, NestLoop, around, loops
 from meshloom.mapping.rdu.cells import tiling
 from meshloom.mapping.rdu.cells.banks import bank_cycles, best_skew
+from meshloom.mapping.rdu.cells.passages import Passage
 from meshloom.mapping.rdu.cells.plan import MAX_COPIES, Choice, Plan
+from meshloom.mapping.rdu.cells.problem import CellsProblem
 from meshloom.mapping.rdu.cells.storage import ArrayStorage, own_accesses
+from meshloom.target.rdu import Rdu
 
+Cycles = TypeVar("Cycles", float, Array)
 MAX_LEVELS = 3
 ROUNDS = 1, 2, 3, 4, 6, 8, 12, 20, 32
 """The tiles that an instance may take along one level. It takes more only to make them fit."""
+FEWER, SPARE = 0.75, 2
+"""In case a cut does not fit, there are spares with that share of its instances, at up to so many times its cost."""
 SITES_COST = 0.2
 """What the ranking adds for all of a chip's sites."""
 PASSING, SEAMS = 0.4, 0.3
@@ -35,6 +43,11 @@ WASTE_COST = 2
 """What it adds for each cycle of the DRAM's that another cut would spare."""
 TILE_CYCLES = 0.25
 """What the ranking adds for each tile, so that none is cut without a gain."""
+
+
+def weighed(cycles: Cycles, units: Cycles, target: Rdu) -> Cycles:
+    """What ranks a design."""
+    return cycles * (1 + SITES_COST * units / target.mesh.size)
 
 
 class Sketch(NamedTuple):
@@ -52,11 +65,6 @@ class _Cuts:
     sizes: Array
     shares: Array
 
-    @property
-    def par(self) -> Array:
-        found: Array = self.ways.prod(0)
-        return found
-
 
 class _Flow(NamedTuple):
     """The streams of an array: how many, the cycles of one, its first tile's and its last's, the DRAM's cycles for
@@ -70,21 +78,23 @@ class _Flow(NamedTuple):
 
 
 class Sketcher:
-    """From `plans` with tiles of one iteration, which differ only in the arrays that are apart. `free` are the sites
-    of each kind that instances may take."""
+    """From `plans` with tiles of one iteration, which differ only in the arrays that are apart. Up to `most` instances
+    may take the `free` sites of each kind, as far as the share `room` of them."""
 
-    def __init__(self, plans: list[Plan], free: dict[str, float]) -> None:
-        self.plans, self.free = plans, free
+    def __init__(self, plans: list[Plan], free: dict[str, int], room: float, most: int) -> None:
+        self.plans, self.free, self.room, self.most = plans, free, room, most
         self.problem, self.target, self.levels = plans[0].problem, plans[0].problem.target, plans[0].levels
         self.partition, self.lanes = plans[0].partition, plans[0].choice.lanes
         self.pcus = sum(1 + self.partition.is_paired(group) for group in self.partition.groups)
 
-    def best(self) -> Iterator[Sketch]:
-        """One for each plan."""
-        most = min(self.free["pcu"] // max(self.pcus, 1), self.free["pmu"] // len(self.problem.arrays) * 3)
-        cuts = self._cuts(int(max(1, most)))
-        for plan in self.plans:
-            yield from sorted(self._sketches(plan, cuts), key=lambda each: each.cost)[:1]
+    def sketches(self) -> list[Sketch]:
+        cuts = self._cuts(min(self.most, self._room("pcu", self.pcus), self._room("pmu", 2)))
+        return [each for plan in self.plans for each in self._sketches(plan, cuts)]
+
+    def _room(self, kind: str, units: int) -> int:
+        """For instances of so many units."""
+        fitting = self.free[kind] / max(units, 1)
+        return max(1, min(int(fitting), ceil(self.room * fitting)))
 
     def _cuts(self, most: int) -> _Cuts:
         found = np.zeros((4, 0, 1), np.int64)
@@ -129,19 +139,18 @@ class Sketcher:
         tiles, used = cuts.rounds.prod(0), (cuts.shares / cuts.sizes).prod(0)
         fixed = self.target.dram.read_latency + self.target.dram.write_latency + self.target.pcu.stages * self.pcus
         waits = reduce(np.maximum, (loading + last, first + storing, dram + np.minimum(first, last) / 2))
+        par, waste, least = cuts.ways.prod(0), WASTE_COST * (dram - dram[fits].min()), inf
         for copies, pools in product(*self._sharings(plan)):
             iis, pmus = self._paces(plan, copies, pools)
             tile = self._busy(None, cuts, iis) + iis[None]
             cycles = np.maximum(first + used * tile + last, waits + tile * (dram < 2 * used * tile)) + fixed
-            units = cuts.par * (pmus + self.pcus)
-            cost = (cycles + TILE_CYCLES * tiles + WASTE_COST * (dram - dram.min())) * (
-                1 + SITES_COST * units / self.target.mesh.size
-            )
-            cost[~fits | ((cuts.par * pmus > self.free["pmu"]) & (cuts.par > 1))] = np.inf
-            if np.isfinite(cost[at := int(cost.argmin())]):
+            cost = weighed(cycles + TILE_CYCLES * tiles + waste, par * (pmus + self.pcus), self.target)
+            cost[~fits | (par > self._room("pmu", pmus))] = np.inf
+            while np.isfinite(cost[at := int(cost.argmin())]) and cost[at] < SPARE * (least := min(least, cost[at])):
                 ways, sizes = (tuple(map(int, each[:, at])) for each in (cuts.ways, cuts.sizes))
                 choice = replace(plan.choice, tile=sizes, ways=ways, par=prod(ways), copies=copies, pools=pools)
                 yield Sketch(float(cost[at]), choice)
+                cost[par > FEWER * par[at]] = np.inf
 
     def _tier(self, storage: ArrayStorage) -> str:
         return self.problem.tensors[storage.array.name].tier
@@ -246,7 +255,35 @@ class Sketcher:
         return total
 
 
-def is_plain(plan: Plan) -> bool:
-    """Whether each array is only read or only written, through buffers that loop indexes address."""
+def likely_lanes(
+    problem: CellsProblem, nest: Nest, found: list[NestAccess], choices: list[dict[int, int]]
+) -> list[dict[int, int]]:
+    """Lanes along the last axis of the largest array, if any fill a unit: on pairs of units, if a vector has the words
+    for both. Otherwise the widest of the `choices`."""
+    largest = max(found, key=lambda access: problem.tensors[access.array].size)
+    along = {term.detail.number for form in largest.index[-1:] for term, step in form.terms if step == 1}
+    most = min(2 * problem.lanes, problem.target.move_lanes(problem.arrays[largest.array].precision))
+    lengths = {loop.number: problem.trip_counts.of(loop.number).longest for loop in loops(nest.body)}
+    for lanes in choices:
+        if along & lanes.keys() and min(lanes.values()) == problem.lanes:
+            may_pair = problem.lanes == problem.target.pcu.lanes < most and 2**problem.target.pcu.stages >= most
+            return [{loop: min(most, lengths[loop]) for loop in lanes} if may_pair else lanes]
+    widest = max(min(lanes.values(), default=1) for lanes in choices)
+    return [lanes for lanes in choices if 2 * min(lanes.values(), default=1) > widest]
+
+
+def probes(problem: CellsProblem, passage: Passage, choice: Choice) -> list[Plan]:
+    """The plan, and one with each line of its windows apart. None unless each array is only read or only written,
+    through buffers."""
+    try:
+        plan = Plan(problem, passage, choice)
+    except Refused:
+        return []
     one_way = all(each.box and not each.fills_drain and bool(each.copies) != each.drains for each in plan.storages)
-    return one_way and not plan.hindrance and not plan.cells.join and any(map(own_accesses, plan.storages))
+    if not one_way or plan.hindrance or plan.cells.join:
+        return []
+    lines = defaultdict[str, set[int]](set)
+    for each in (each for each in plan.storages if not each.pools and not each.drains and len(each.array.shape) > 1):
+        lines[each.array.name].update(load.index[0].const for load in own_accesses(each))
+    windows = frozenset(name for name, own in lines.items() if len(own) > 1)
+    return [plan, Plan(problem, passage, replace(choice, apart=windows))] if windows else [plan]

@@ -17,6 +17,8 @@ from meshloom.mapping.rdu.homes import Homes, MemoryEnd
 
 OVERLAP = 1.6
 """The most times over that a kernel's instances may cover a home. More, and they would wait for each other's units."""
+NEIGHBOURS, SPARE_BYTES = 14, 12 * 1024
+"""A broadcast is repeated for each so many instances, while all its copies are under so many bytes."""
 HomeEnds = dict[tuple[SharedBox, bool], MemoryEnd]
 """By a box, and whether it is stored."""
 
@@ -42,18 +44,34 @@ def connect_storages(plan: Plan, homes: Homes, instances: list[Instance]) -> Non
             Stream(homes, streams[box], ends).build()
 
 
+def _broadcasts(plan: Plan) -> int:
+    """How many streams bring each small operand of a layer between homes. Each reaches its own neighbourhood, sooner
+    than one would cross the mesh."""
+    fetched = [each for each in plan.storages if plan.rules.tiers[each.array.name] != "sram"]
+    if not plan.choice.pools or any(each.stores for each in fetched):
+        return 1
+    size, streams = sum(each.array.bytes for each in fetched), 1 + sum(not each.pools for each in fetched)
+    most = min(
+        plan.choice.par // NEIGHBOURS, SPARE_BYTES // max(size, 1), plan.problem.target.ag.count // (4 * streams)
+    )
+    return max(1, most)
+
+
 def _sharers(plan: Plan, instances: list[Instance]) -> Iterator[list[Taker]]:
     """Instances share a box that no tile moves. In a fused group they share any that they read alike."""
-    found = defaultdict[object, list[Taker]](list)
+    found, groups = defaultdict[object, list[Taker]](list), _broadcasts(plan)
     for number, storage in enumerate(plan.storages):
         name = storage.array.name
         name += f".{number}" if sum(other.array is storage.array for other in plan.storages) > 1 else ""
         for at, instance in enumerate(instances if storage.box is not None else ()):
+            group = at * groups // len(instances) if plan.rules.tiers[storage.array.name] != "sram" else 0
             taker = Taker(storage, instance, f"{name}[{at}]" if storage.per_tile and len(instances) > 1 else name)
             if storage.per_tile and plan.rules.is_fused and not storage.stores and not storage.halo:
-                found[storage.array.name, bool(storage.pools), taker.source(), taker.shape, *taker.counts].append(taker)
+                found[
+                    group, storage.array.name, bool(storage.pools), taker.source(), taker.shape, *taker.counts
+                ].append(taker)
             else:
-                found[number, at * storage.per_tile].append(taker)
+                found[number, at if storage.per_tile else group].append(taker)
     return iter(found.values())
 
 
