@@ -2,32 +2,31 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from math import prod
 
 from meshloom.design.access import Box
 from meshloom.ir.layout import Layout
 
-SLICES = 4
+SAMPLES = 6
+"""Streams are taken to go in step, and are compared at so many of their blocks, from the first to the last."""
 
 
-def stretches(layout: Layout, box: Box, counts: Mapping[str, int], earlier: int) -> list[range]:
-    """The addresses that a box of a window touches in each of `SLICES` equal parts of its stream's time, as far as its
-    outermost counter moves it. A line buffer starts so many lines `earlier`."""
-    outer = next((name for name, count in counts.items() if count > 1), "")
-    found = []
-    for part in range(SLICES):
-        spans = {name: (0, count - 1) for name, count in counts.items()}
-        if outer:
-            spans[outer] = part * counts[outer] // SLICES, ((part + 1) * counts[outer] - 1) // SLICES
-        low, high, is_empty = layout.offset, layout.offset, False
+def samples(layout: Layout, box: Box, counts: Mapping[str, int], earlier: int) -> list[tuple[range, int]]:
+    """For each sampled block of a stream, the stretch of addresses that its box of a window lies in, and its words. A
+    line buffer starts so many lines `earlier`."""
+    blocks, found = prod(counts.values()), dict[int, tuple[range, int]]()
+    numbers = [round(each * (blocks - 1) / (SAMPLES - 1)) for each in range(SAMPLES)]
+    for number in set(numbers):
+        rest, counters = number, {}
+        for name, count in reversed(list(counts.items())):
+            rest, counters[name] = divmod(rest, count)
+        low, high, words = layout.offset, layout.offset, 1
         for at, ((digit,), origin, extent) in enumerate(zip(layout.axes, box.origin, box.extent, strict=True)):
-            first, last = (
-                origin.const + sum(end(step * x for x in spans[name]) for name, step in origin.terms)
-                for end in (min, max)
-            )
-            first, last = max(first - earlier * (at == part == 0), 0), min(last + extent, digit.size) - 1
-            low, high, is_empty = low + first * digit.stride, high + last * digit.stride, is_empty or first > last
-        found.append(range(0) if is_empty else range(low, high + 1))
-    return found
+            start = origin.at(counters)
+            first, last = max(start - earlier * (at == number == 0), 0), min(start + extent, digit.size) - 1
+            low, high, words = low + first * digit.stride, high + last * digit.stride, words * max(0, last - first + 1)
+        found[number] = range(low, high + 1) if words else range(0), words
+    return [found[number] for number in numbers]
 
 
 def held_shares(addresses: range, home: Sequence[int], size: int) -> dict[int, float]:

@@ -35,6 +35,7 @@ class StreamCost:
     stage: int = field(compare=False)
     channel: int = field(compare=False)
     ports: tuple[Mapping[object, float], ...] = field(compare=False)
+    alone: tuple[float, ...] = field(compare=False)
     array: str
     writes: bool
     blocks: int
@@ -48,10 +49,14 @@ class StreamCost:
     last_words: int
 
     def held_to(self, waits: Sequence[float]) -> "StreamCost":
-        """With the time that each slice of it takes where it meets others."""
-        if sum(waits) <= self.cycles + 0.5:
+        """With the time that each sampled block takes where it meets others."""
+        waits = list(map(max, waits, self.alone))
+        if sum(waits) <= sum(self.alone) + 0.01:
             return self
-        return replace(self, cycles=sum(waits))
+        slower = sum(waits) / sum(self.alone)
+        first, last = (waits[end] / (self.alone[end] or 1) / slower for end in (0, -1))
+        ends = min(self.words, round(self.first_words * first)), min(self.words, round(self.last_words * last))
+        return replace(self, cycles=self.cycles * slower, first_words=ends[0], last_words=ends[1])
 
     def whole(self) -> float:
         return 1.0
@@ -77,6 +82,8 @@ def beside(
     ready: StreamPart = StreamCost.whole,
 ) -> float:
     """The time for `own` streams to move what is `needed`, while all `streams` move what is `ready` at equal rates."""
+    if not any(each.dram for each in own):
+        return max((each.cycles * needed(each) for each in own), default=0.0)
     sizes = sorted(Counter([stream.dram * ready(stream) for stream in streams]).items())
 
     def time(stream: StreamCost) -> float:
@@ -182,16 +189,17 @@ class PhaseOnChip:
         blocks = prod(counts.values())
         source = move.reads[0].box.memory if writes else tensor.name
         leaving = (target.pmu.stages + 1) * len(self._chains.get(source, (0,))) - 1
-        slices: tuple[Mapping[object, float], ...] = ({},) * homes.SLICES
+        slices: tuple[Mapping[object, float], ...] = ({},) * homes.SAMPLES
+        alone: tuple[float, ...] = ()
         if units := (move.writes if writes else move.reads)[0].units:
             following, leaving = ({}, leaving) if writes else homes.read_way(units, self._links, target.pmu.stages)
-            parts = homes.stretches(layout, *boxes[-1], sum(box.extent[0] for box, _ in boxes[:-1]))
-            ports: dict[range, Mapping[object, float]] = {}
-            for part in set(parts):
+            sampled = homes.samples(layout, *boxes[-1], sum(box.extent[0] for box, _ in boxes[:-1]))
+            ports: dict[tuple[range, int], Mapping[object, float]] = {}
+            for part, size in set(sampled):
                 passing = homes.passing(homes.held_shares(part, self._chains[tensor.name], tensor.size), following)
-                whole = count * len(part) / max(1, sum(map(len, parts)))
-                ports[part] = {(unit, writes): share * whole for unit, share in passing.items()}
-            slices = tuple(ports[part] for part in parts)
+                ports[part, size] = {(unit, writes): x * size * count / max(words, 1) for unit, x in passing.items()}
+            slices = tuple(ports[each] for each in sampled)
+            alone = tuple(size * count / max(words, 1) for _, size in sampled)
         buffer = (move.reads if writes else move.writes)[0].box.memory
         channel = next(at for at in self._numbers[buffer] if (self.phase.channels[at].writer == stage) != writes)
         reading, writing = (dram.read_latency, dram.write_latency) if dram else (leaving, 1)
@@ -201,6 +209,7 @@ class PhaseOnChip:
             stage=stage,
             channel=channel,
             ports=slices,
+            alone=alone,
             array=tensor.name,
             writes=writes,
             blocks=blocks,

@@ -42,7 +42,7 @@ class Netlist:
         self.builder = PhaseBuilder(f"{name}:{line}" if line else name)
         self.homes = Homes(self.builder, self.problem.target, self.problem.homes)
         on_chip = {each.name: self.homes.buffer(each) for each in self.problem.tensors.values() if each.tier == "sram"}
-        self.wires, ids = Wires(), count()
+        self.wires, ids = Wires(bool(choice.pools)), count()
         contiguous = any(each.halo or (each.per_tile and each.array.name in on_chip) for each in plan.storages)
         contiguous |= bool(choice.pools)
         self.instances: list[Instance] = []

@@ -35,10 +35,9 @@ FEWER, SPARE = 0.75, 2
 """In case a cut does not fit, there are spares with that share of its instances, at up to so many times its cost."""
 SITES_COST = 0.2
 """What the ranking adds for all of a chip's sites."""
-PASSING, SEAMS = 0.4, 0.3
-"""What a home's unit loses to words that it only passes on: for each further stream that reads the same addresses,
-and where the streams do not divide the units."""
-MOST_OVERLAP, STREAMS_A_UNIT = 5.5, 3
+SEAMS = 0.3
+"""The share of a home's words that pass one more unit, where the streams do not divide the units."""
+MOST_OVERLAP = 5.5
 WASTE_COST = 2
 """What it adds for each cycle of the DRAM's that another cut would spare."""
 TILE_CYCLES = 0.25
@@ -200,14 +199,17 @@ class Sketcher:
             return _Flow(streams, cycles * pace, first * pace, dram, fits)
         units = len(self.problem.homes.sites[array.name])
         stretch = (1 + np.array(row_major(array.shape)) @ (reach - 1)) / prod(array.shape)
-        overlap, crowd = np.maximum(1, streams * stretch), streams / units
-        ragged = (np.maximum(streams, units) % np.minimum(streams, units) > 0) * np.minimum(1, crowd)
-        slower = np.maximum(1, crowd) * (1 + (SEAMS * ragged + PASSING * (overlap - 1)) * (not storage.drains))
-        meeting = overlap + crowd + (ragged > 0)
-        fits &= (overlap <= MOST_OVERLAP) & (crowd <= STREAMS_A_UNIT * target.pmu.vector_out / 6 + 0.5) | (streams == 1)
+        overlap, crowd, spanned = np.maximum(1, streams * stretch), streams / units, stretch * units
+        is_ragged = np.maximum(streams, units) % np.minimum(streams, units) > 0
+        fits &= (overlap <= MOST_OVERLAP) & (crowd <= target.pmu.vector_out / 2 + 0.5) | (streams == 1)
         if storage.drains:
-            fits &= (meeting <= target.pmu.vector_in) | (streams == 1)
-        way = (target.pmu.stages + 2) * stretch * units * (not storage.drains)
+            fits &= (overlap + crowd + is_ragged <= target.pmu.vector_in) | (streams == 1)
+            at_once = np.array(row_major(array.shape)) @ (extents - 1) * units / prod(array.shape)
+            slower = np.maximum(1, np.maximum(crowd, overlap / np.maximum(1, at_once)))
+            return _Flow(streams, cycles * slower, first * slower, 0 * cycles, fits)
+        mean = crowd * (1 + np.maximum(0, spanned - 1) / 4 + SEAMS * is_ragged * np.minimum(1, spanned))
+        slower = np.maximum(np.minimum(mean, streams), 1 + mean * (overlap - 1) / overlap)
+        way = (target.pmu.stages + 2) * spanned / 2
         return _Flow(streams, cycles * slower + way, first * slower + way, 0 * cycles, fits)
 
     def _bursts(self, storage: ArrayStorage, extents: Array, step: Array) -> Array:

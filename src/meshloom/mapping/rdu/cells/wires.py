@@ -27,7 +27,10 @@ class PortArrival(NamedTuple):
 
 
 class Wires:
-    def __init__(self) -> None:
+    """With `thrifty` memory units, the loads that one of those serves for the same readers share a net."""
+
+    def __init__(self, thrifty: bool = False) -> None:
+        self._thrifty = thrifty
         self.sends: list[Send] = []
         self.ports: list[list[Producer]] = []
         self.arrivals: dict[tuple[int, str, int], PortArrival] = {}
@@ -55,7 +58,8 @@ class Wires:
         for (unit, network), readers in self._wanted.items():
             bundles: dict[object, list[Producer]] = defaultdict(list)
             for source, ends in readers.items():
-                bundles[next((end for end in ends if spare(end, network, output=False) < 0), source)].append(source)
+                own = tuple(ends) if self._thrifty and builder.units[unit].kind == "pmu" else source
+                bundles[next((end for end in ends if spare(end, network, output=False) < 0), own)].append(source)
             busiest = sorted(bundles.values(), key=lambda bundle: -max(depth(source.scope) for source in bundle))
             free = max(1, spare(unit, network, output=True))
             for port in range(min(free, len(busiest))):

@@ -6,7 +6,7 @@ and write back nothing but what it was given or what was stored.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import combinations, pairwise
 
 from meshloom.design.access import Affine
@@ -36,6 +36,7 @@ class _HeldView:
     view: View
     buffer: Buffer
     places: list[int]
+    words: dict[Domain, list[tuple[int, int]]] = field(default_factory=dict)
 
     @property
     def domain(self) -> Domain:
@@ -102,9 +103,14 @@ class Delivery:
 
     def _words(self, held: _HeldView, domain: Domain) -> list[tuple[int, int]]:
         """The first and the last word that the accesses touch, on each axis of the view."""
-        found, chunks = [], self.tiles.chunks[held.instance]
+        if domain not in held.words:
+            held.words[domain] = self._touched_words(held, domain)
+        return held.words[domain]
+
+    def _touched_words(self, held: _HeldView, domain: Domain) -> list[tuple[int, int]]:
+        found, chunks, live = [], self.tiles.chunks[held.instance], list(self._live(held.places))
         for axis, (origin, size) in enumerate(zip(held.view.origin, held.buffer.shape, strict=True)):
-            ranges = [self.reaches[place][axis].within(origin, chunks, domain) for place in self._live(held.places)]
+            ranges = [self.reaches[place][axis].within(origin, chunks, domain) for place in live]
             low, high = min((each[0] for each in ranges), default=0), max((each[1] for each in ranges), default=-1)
             if low < 0 or high >= size * (1 if axis else held.view.slots):
                 raise Undecided(f"an access to '{held.view.array}' may fall outside {held.name}")
