@@ -46,7 +46,9 @@ def window(side, channels, taps=3, stride=1, pools=False, precision=Precision.Bf
 
 def global_pool(places, channels, precision=Precision.Bf16):
     sizes = channels, places
-    total = operation(A, [layout("x", sizes, (1, channels))], layout("y", sizes, (1, 0)), ["parallel", "reduce"], "fadd")
+    total = operation(
+        A, [layout("x", sizes, (1, channels))], layout("y", sizes, (1, 0)), ["parallel", "reduce"], "fadd"
+    )
     return _fused([total], {"x": places * channels, "y": channels}, precision)
 
 

@@ -138,15 +138,15 @@ def test_a_window_over_an_image_with_its_channels_last_runs_by_lines():
 
 
 @pytest.mark.parametrize(("side", "stride"), [(14, 1), (7, 1), (29, 2)])
-def test_a_depthwise_layer_between_homes_takes_a_line_at_a_time(tmp_path, side, stride):
+def test_a_depthwise_layer_between_homes_holds_its_taps_for_many_places(tmp_path, side, stride):
     graph = models.Graph()
     x = graph.Conv(graph.input("x", [1, 8, side, side]), graph.weight(96, 8, 1, 1, terms=8))
     x = graph.Conv(graph.Relu(x), graph.weight(96, 1, 3, 3, terms=9), group=96, pads=[1] * 4, strides=[stride] * 2)
     path = graph.save(tmp_path / "m.onnx", graph.Conv(graph.Relu(x), graph.weight(8, 96, 1, 1, terms=96)))
     result = meshloom.compile(path, "plasticine", set={"timing.reconfigure_cycles": 20})
     (phase,) = result.results[1].design.phases
-    filters = [buffer for buffer in phase.buffers if ".x1." in buffer.name]
-    assert phase.schedule.tile == (1,) and len(filters) == phase.schedule.par * (9 if side < 14 else 1)
+    filters = {buffer.units for buffer in phase.buffers if ".x1" in buffer.name}
+    assert phase.schedule.par <= len(filters) <= 5 * phase.schedule.par and phase.schedule.tile[-1] > 3
     run = result.simulate()
     ((output, expected),) = models.runtime_outputs(path, run.inputs).items()
     np.testing.assert_allclose(run.outputs[output], expected, atol=1e-4)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from itertools import accumulate, product
 from math import ceil, prod
+from operator import truediv
 
 import numpy as np
 
@@ -53,7 +54,8 @@ class StreamCost:
         waits = list(map(max, waits, self.alone))
         if sum(waits) <= sum(self.alone) + 0.01:
             return self
-        slower = sum(waits) / sum(self.alone)
+        between = max(self.blocks - 2, 0) / (len(waits) - 2)
+        slower = truediv(*(each[0] + between * sum(each[1:-1]) + each[-1] or 1 for each in (waits, self.alone)))
         first, last = (waits[end] / (self.alone[end] or 1) / slower for end in (0, -1))
         ends = min(self.words, round(self.first_words * first)), min(self.words, round(self.last_words * last))
         return replace(self, cycles=self.cycles * slower, first_words=ends[0], last_words=ends[1])

@@ -18,7 +18,7 @@ from meshloom.errors import Refused
 from meshloom.ir.formats import Array
 from meshloom.ir.layout import row_major
 from meshloom.mapping.lowering.dependence import NestAccess
-from meshloom.mapping.lowering.nest import Nest, NestLoop, around, loops
+from meshloom.mapping.lowering.nest import Nest, NestLoop, around, depth, loops
 from meshloom.mapping.rdu.cells import tiling
 from meshloom.mapping.rdu.cells.banks import bank_cycles, best_skew
 from meshloom.mapping.rdu.cells.passages import Passage
@@ -106,7 +106,7 @@ class Sketcher:
         return _Cuts(*found.astype(float))
 
     def _level_cuts(self, level: tiling.Level, most: int) -> set[tuple[int, int, int, int]]:
-        length, grain, found = len(level.values), self.lanes.get(level.loops[0].number, 1), set()
+        length, grain, found = len(level.values), self._grain(level), set()
         steps = ceil(length / grain)
         counts = {round(1.25**power) for power in range(40)} | {most, *map(len, self.problem.homes.sites.values())}
         counts |= {2**power for power in range(10)} | {ceil(steps / each) for each in range(1, 9)}
@@ -117,6 +117,20 @@ class Sketcher:
                 rounds = ceil(chunks / ways)
                 found.add((ways, rounds, min(size * grain, length), min(rounds * size * grain, length)))
         return found
+
+    def _grain(self, level: tiling.Level) -> int:
+        """The least chunk that wastes neither lanes nor the bursts of a result."""
+        grain, at = self.lanes.get(level.loops[0].number, 1), self.levels.index(level)
+        for each in self.plans[0].storages:
+            if (
+                each.drains
+                and not each.pools
+                and each.box
+                and each.box[-1].motion[at] == 1
+                and self._tier(each) != "sram"
+            ):
+                grain = max(grain, self.target.burst_words(self._tier(each), each.array.precision))
+        return grain
 
     def _sketches(self, plan: Plan, cuts: _Cuts) -> Iterator[Sketch]:
         alike = defaultdict[object, list[ArrayStorage]](list)
@@ -264,7 +278,9 @@ def likely_lanes(
     for both. Otherwise the widest of the `choices`."""
     largest = max(found, key=lambda access: problem.tensors[access.array].size)
     along = {term.detail.number for form in largest.index[-1:] for term, step in form.terms if step == 1}
-    most = min(2 * problem.lanes, problem.target.move_lanes(problem.arrays[largest.array].precision))
+    deepest = max(depth(access.item.scope) for access in found)
+    streamed = (problem.arrays[access.array] for access in found if depth(access.item.scope) == deepest)
+    most = min(2 * problem.lanes, *(problem.target.move_lanes(array.precision) for array in streamed))
     lengths = {loop.number: problem.trip_counts.of(loop.number).longest for loop in loops(nest.body)}
     for lanes in choices:
         if along & lanes.keys() and min(lanes.values()) == problem.lanes:
