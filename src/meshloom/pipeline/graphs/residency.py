@@ -30,6 +30,8 @@ STREAM_SHARE = 1 / 16
 """The most of them that a tensor takes just to have more streams; twice that if several can leave each."""
 RENT = 0.05
 """A share of the memory units costs the calls that go without it at least so much of that share of their time."""
+IDLE_RENT = 0.2
+"""The same for a wide home in the calls that do not use it, since its units lie where they want their buffers."""
 FEW_UNITS, SPARE_ROOM = 128, 1 / 32
 """With so few memory units, those of an idle home keep that share free, and take other calls' buffers too."""
 IDLE_BLAME = 0.1
@@ -259,7 +261,9 @@ def _promising(
             sum(cycles(at, also) for at in home.operands) for also in ({}, {home.tensor: min(units, wanted)})
         )
         spared = sum(traffic(at, home.tensor) for at in home.operands)
-        if before - after + HOPE * TRAFFIC_WEIGHT * spared >= HOME_GAIN * before:
+        idle = sum(each.least for at in home.span if at not in home.operands and (each := rooflines[at]))
+        crowding = IDLE_RENT * idle * units / target.pmus * (units >= WIDE)
+        if before - after + HOPE * TRAFFIC_WEIGHT * spared - crowding >= HOME_GAIN * before:
             occupies = ceil(tensors[home.tensor].bytes / units) * lends
             found.append(home._replace(units=units, spared=spared, occupies=occupies))
             for number in home.span:
