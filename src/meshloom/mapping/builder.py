@@ -1,5 +1,6 @@
 """Assembles a phase: hands out unit, port, net, stage and channel numbers."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import zip_longest
 
@@ -93,38 +94,42 @@ class PhaseBuilder:
 
     def finish(self, *schedules: Schedule, budgets: Sequence[dict[str, int]] = ()) -> Phase:
         """The phase, with a region for each schedule."""
+        ports = self._tile_ports()
         regions = tuple(
-            Region(
-                schedule, budget or {}, self._tile_ports(number, outputs=False), self._tile_ports(number, outputs=True)
-            )
+            Region(schedule, budget or {}, *(tuple(dict.fromkeys(ports[number, side])) for side in (False, True)))
             for number, (schedule, budget) in enumerate(zip_longest(schedules, budgets))
         )
         parts = tuple(self.units), tuple(self.nets), tuple(self.buffers.values()), tuple(self.channels)
         return Phase(self.name, *parts, tuple(self.stages), regions, self.windows)
 
-    def _tile_ports(self, region: int, outputs: bool) -> tuple[TilePort, ...]:
-        ports = []
+    def _tile_ports(self) -> dict[tuple[int, bool], list[TilePort]]:
+        """By their region, and whether they are its outputs."""
+        ports, orders = defaultdict[tuple[int, bool], list[TilePort]](list), dict[int, dict[int, _Order]]()
         for number, channel in enumerate(self.channels):
-            writer, readers = self.stages[channel.writer], [self.stages[reader] for reader in channel.readers]
-            others = [reader for reader in readers if reader.region != writer.region]
-            for stage in [writer] if outputs and others else others:
-                if stage.region == region:
-                    buffers = (self.buffers[name] for name in channel.buffers)
-                    tiles = tuple(TileType(each.name, each.precision, each.shape) for each in buffers)
-                    ports.append(TilePort(number, tiles, sum(_token_orders(stage.program, number, ()), ())))
-        return tuple(dict.fromkeys(ports))
+            here = self.stages[channel.writer].region
+            if others := [reader for reader in channel.readers if self.stages[reader].region != here]:
+                buffers = (self.buffers[name] for name in channel.buffers)
+                tiles = tuple(TileType(each.name, each.precision, each.shape) for each in buffers)
+                for stage in (channel.writer, *others):
+                    if stage not in orders:
+                        orders[stage] = defaultdict(tuple)
+                        for own, order in _token_orders(self.stages[stage].program, ()):
+                            orders[stage][own] += order
+                    port = TilePort(number, tiles, orders[stage][number])
+                    ports[self.stages[stage].region, stage == channel.writer].append(port)
+        return ports
 
 
 _Order = tuple[tuple[str, int], ...]
 
 
-def _token_orders(program: tuple[Op, ...], channel: int, around: _Order) -> Iterator[_Order]:
-    """The counters round each use of a channel's tokens, but for those that a condition holds to one value."""
+def _token_orders(program: tuple[Op, ...], around: _Order) -> Iterator[tuple[int, _Order]]:
+    """Each use of a channel's tokens, and the counters round it, but for those that a condition holds to one value."""
     for op in program:
         if isinstance(op, Loop):
-            yield from _token_orders(op.body, channel, (*around, (op.counter, op.count)))
+            yield from _token_orders(op.body, (*around, (op.counter, op.count)))
         elif isinstance(op, When):
             counts = dict(around) | {op.range.counter: op.range.stop - op.range.start}
-            yield from _token_orders(op.body, channel, tuple(counts.items()))
-        elif isinstance(op, Wait | Signal) and (op.channel, op.side) == (channel, "token"):
-            yield tuple(each for each in around if each[1] > 1)
+            yield from _token_orders(op.body, tuple(counts.items()))
+        elif isinstance(op, Wait | Signal) and op.side == "token":
+            yield op.channel, tuple(each for each in around if each[1] > 1)

@@ -24,7 +24,9 @@ def check(gather: LineGather, layout: Layout, source: Layout, slots: Sequence[Pa
         start = normal(Affine(gather.first.const + slot * width - source.offset, gather.first.terms), domain)
         where = (0, 0, start.const), ((), (), start.terms)
         require((piece.at, piece.terms) == where, "gathers from slots that hold other addresses than it takes them to")
-    moving = {name for address in (gather.first, *gather.box.origin[:2]) for name, _ in address.terms}
+    sides = zip(rest.axes[:2], gather.box.origin, gather.box.extent, strict=False)
+    walks = [(digits, origin, length) for digits, origin, length in sides if any(digit.stride for digit in digits)]
+    moving = {name for address in (gather.first, *(origin for _, origin, _ in walks)) for name, _ in address.terms}
     axes = [axis for axis in domain if axis.counter in moving]
     if prod(axis.size for axis in axes) > MAX_POINTS or max(layout.shape[:2]) > MAX_POINTS:
         raise Undecided("gathers in too many places to follow")
@@ -35,7 +37,7 @@ def check(gather: LineGather, layout: Layout, source: Layout, slots: Sequence[Pa
         return np.asarray(address.const + sum(counters[name] * weight for name, weight in address.terms))
 
     low, high = (np.asarray(layout.offset + end) for end in _range(rest.axes[2]))
-    for digits, origin, length in zip(rest.axes[:2], gather.box.origin, gather.box.extent, strict=False):
+    for digits, origin, length in walks:
         least, most = _ranges(digits, values(origin), length)
         low, high = low + least, high + most
     real_low, real_high = _real_range(rest)

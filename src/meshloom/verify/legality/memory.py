@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from functools import cache, partial
 from itertools import pairwise, takewhile
 from math import ceil, prod
 
@@ -130,10 +131,10 @@ def check_accesses(
                     busiest[key] = max(busiest.get(key, 0), bits)
         for key, bits in busiest.items():
             demands[key][stage] = bits
-    banks = Counter(shared)
+    banks, held_back = Counter(shared), cache(partial(_held_back, phase))
     for (unit, writing), own in demands.items():
         others = writers[unit] if writing else set()
-        alone = [stage for stage in own if len(others) > 1 and others - {stage} <= _held_back(phase, stage)]
+        alone = [stage for stage in own if len(others) > 1 and others - {stage} <= held_back(stage)]
         together = banks[unit, writing] + sum(bits for stage, bits in own.items() if stage not in alone)
         banks[unit, writing] = max(together, *own.values())
     for (unit, writing), demand in banks.items():

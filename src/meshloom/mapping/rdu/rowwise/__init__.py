@@ -3,7 +3,8 @@
 A block of whole rows goes from region to region through on-chip buffers, so nothing between them reaches DRAM.
 """
 
-from functools import lru_cache
+from collections.abc import Callable
+from functools import cache, lru_cache
 
 from msgspec.structs import replace
 
@@ -48,7 +49,6 @@ def unplaced_cycles(graph: Graph, target: Rdu, options: Options) -> float | None
     return rough_cycles(plan) if plan else None
 
 
-@by_identity(8)
 def _variants(graph: Graph, target: Rdu, options: Options) -> tuple[tuple[Tensor, ...], list[Steps]]:
     """The tensors in their tiers, and the ways to cut the group into steps."""
     steps = steps_of(graph, target)
@@ -57,17 +57,31 @@ def _variants(graph: Graph, target: Rdu, options: Options) -> tuple[tuple[Tensor
     tensors = tuple(in_its_tier(each, target, options) for each in steps.group.tensors)
     check_dram(graph.name, tensors, target)
     sites = with_sites(options, tensors, target).sites
-    homes = {each.name: len(sites[each.name]) for each in tensors if each.tier == "sram"}
-    variants = [Steps(steps.group, target, homes) if homes else steps]
-    if len((holding := Steps(steps.group, target, homes, target.sram_bytes)).held) > len(steps.held):
-        variants.append(holding)
-    if MaskedAxis(steps).shortened and (order := _rising_order(steps)):
-        variants.append(Steps(group_of(graph, order), target, homes))
-    if any(link.maker and LONG_ROW * link.user.width > target.pmu.bytes for link in steps.links):
-        variants += [Steps(each.group, target, homes, narrow=True) for each in variants if each is not holding]
-    return tensors, variants
+    homes = tuple((each.name, len(sites[each.name])) for each in tensors if each.tier == "sram")
+    return tensors, _cuts(graph, target)(homes)
 
 
+@by_identity(32)
+def _cuts(graph: Graph, target: Rdu) -> Callable[[tuple[tuple[str, int], ...]], list[Steps]]:
+    """By the units of each home. Calls that differ only in their sites then share their search."""
+    steps = steps_of(graph, target)
+
+    @cache
+    def cuts(units: tuple[tuple[str, int], ...]) -> list[Steps]:
+        homes = dict(units)
+        variants = [Steps(steps.group, target, homes) if homes else steps]
+        if len((holding := Steps(steps.group, target, homes, target.sram_bytes)).held) > len(steps.held):
+            variants.append(holding)
+        if MaskedAxis(steps).shortened and (order := _rising_order(steps)):
+            variants.append(Steps(group_of(graph, order), target, homes))
+        if any(link.maker and LONG_ROW * link.user.width > target.pmu.bytes for link in steps.links):
+            variants += [Steps(each.group, target, homes, narrow=True) for each in variants if each is not holding]
+        return variants
+
+    return cuts
+
+
+@by_identity(32)
 def steps_of(graph: Graph, target: Rdu) -> Steps:
     """Refuses a group that is not of this form. It makes no search."""
     steps = Steps(group_of(graph), target)

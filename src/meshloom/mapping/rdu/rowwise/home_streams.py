@@ -51,8 +51,11 @@ class HomeStreams:
         self.ends: dict[StreamName, int] = {}
         self._sent = {name: [0.0] * units for name, units in self.steps.homes.items()}
         self._outputs = {name: [self.steps.home_outputs] * units for name, units in self.steps.homes.items()}
+        inputs = Counter((each.tensor, unit) for each in self.writes.values() for unit in each.held)
         counts = Counter(each.tensor for each in self.reads.values())
-        self.has_ports = has_inputs(plan) and all(count <= sum(self._outputs[name]) for name, count in counts.items())
+        self.has_ports = max(inputs.values(), default=0) <= self.steps.target.pmu.vector_in and all(
+            count <= sum(self._outputs[name]) for name, count in counts.items()
+        )
         if self.has_ports:
             order = sorted(self.reads, key=lambda name: len(self.reads[name].units))
             for name in (*order, *(name for name in order if len(self.reads[name].units) > 2)):
@@ -156,14 +159,13 @@ def _writes(plan: RowPlan) -> Iterator[tuple[StreamName, HomeStream]]:
             yield StreamName(layout, squad, team), _stream(steps, layout, indexes, 0, total)
 
 
-def has_inputs(plan: RowPlan) -> bool:
-    """Whether each unit of a result's home has an input for every team that stores to it."""
-    inputs = Counter[tuple[str, int]]()
-    for _, stream in _writes(plan):
-        for unit in stream.units:
-            inputs[stream.tensor, unit] += 1
-            if inputs[stream.tensor, unit] > plan.steps.target.pmu.vector_in:
-                return False
+def may_have_inputs(plan: RowPlan) -> bool:
+    """Whether the homes of the results have about enough inputs, if each team's stretch is like the first one's."""
+    steps = plan.steps
+    for layout in (each for each in steps.group.results if each.tensor in steps.homes):
+        reached = len(_stream(steps, layout, plan.covered(layout, 0, range(1)), 0, 0).held)
+        if plan.teams * plan.squads * reached > steps.target.pmu.vector_in * steps.homes[layout.tensor]:
+            return False
     return True
 
 

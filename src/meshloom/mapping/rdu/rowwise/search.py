@@ -17,7 +17,7 @@ from meshloom.ir.record import by_identity
 from meshloom.ir.rounding import ceil_div, even_cut
 from meshloom.ir.workload import Dataflow
 from meshloom.mapping.rdu.home_sites import ribbon_folds
-from meshloom.mapping.rdu.rowwise.home_streams import has_inputs, home_streams
+from meshloom.mapping.rdu.rowwise.home_streams import home_streams, may_have_inputs
 from meshloom.mapping.rdu.rowwise.masks import MaskedAxis
 from meshloom.mapping.rdu.rowwise.plan import Multipliers, RowPlan
 from meshloom.mapping.rdu.rowwise.steps import RowProduct, Steps
@@ -42,7 +42,7 @@ def best_plan(steps: Steps, pcus: int, pmus: int, objective: Objective) -> RowPl
     copies = ((team, teams, squads) for team in _teams(steps) for teams, squads in _copies(team, pcus, pmus))
     promising = sorted(copies, key=lambda each: _promise(objective, *each))
     plans = (replace(team, teams=teams, squads=squads) for team, teams, squads in promising)
-    finalists = list(islice((plan for plan in plans if _fits_ribbon(plan) and has_inputs(plan)), FINALISTS))
+    finalists = list(islice((plan for plan in plans if _fits_ribbon(plan) and may_have_inputs(plan)), FINALISTS))
     finalists += [even for plan in finalists[:EVENED] if (even := _evened(plan)) != plan and _fits(even, pmus)]
     cut = (replace(plan, cuts=cuts) for plan in finalists for cuts in (CUTS if plan.mask.shortened else (1,)))
     hopes = sorted(((plan_cost(plan, objective, meeting=False), plan) for plan in cut), key=itemgetter(0))
