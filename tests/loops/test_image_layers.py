@@ -148,3 +148,18 @@ def test_partial_results_that_two_instances_write_back_are_not_proved():
                 lines, *rest = move.reads[0].box.extent
                 taller = faults.put(taller, (*path, side, 0, "box", "extent"), (lines + 1, *rest))
     assert "two tiles may write back the same element" in str(certify(taller))
+
+
+def test_the_passes_of_a_norm_share_a_configuration():
+    result = mapped(group_norm(1024, 16, 16), (16, 16))
+    design, (shared,) = result.design, result.design.shared
+    assert (len(design.phases), shared.first, shared.calls) == (3, 0, 3)
+    assert holds(result) < 3 * design.target.reconfigure_cycles and max(design.by_phases.reconfigurations) < 150
+    inputs, (first, second) = arguments_of(design.program), shared.barriers
+    early = replace(first, arrive=replace(first.arrive, **without_a_leaf(first.arrive)))
+    for barriers in ((early, second), (second, first)):
+        broken = replace(design, shared=(replace(shared, barriers=barriers),))
+        assert "barrier" in str(certify(broken).failures) and not gives_the_same(broken, design, inputs)
+    site = next(unit.site for unit in design.phases[0].units if unit.kind == "pcu")
+    own = next(at for at, unit in enumerate(design.phases[1].units) if unit.kind == "pcu")
+    assert not certify(faults.put(design, ("phases", 1, "units", own, "site"), site)).rechecked

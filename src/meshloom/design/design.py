@@ -133,7 +133,7 @@ class Design(Record, frozen=True):
     `rewrites` lead from the `workload` to the `program`. Either `phases` run that, one after another, passing data
     through `tensors`; or it is a graph of calls, and call number i is the design `parts[order[i]]`, so that equal
     calls share one; or it is a collective, which `transfers` carry out. Each call has phases of its own, unless it is
-    in one that is `shared`, and `preloads` add streams to those.
+    in one that is `shared`, and `preloads` add streams to those. The phases of a function may be shared too.
 
     `declined` says which transformations were not applied, and why. `seal` is the checksum of all the rest, as the
     mapper made it. `undesigned` keeps, as JSON, the layouts and steps that release 0.1.0 stored beside a Tensix product
@@ -214,6 +214,12 @@ class Design(Record, frozen=True):
             for at, barrier in shared.turns(self.order).items():
                 cycles[at] = barrier.hops + self.target.timing.handover_cycles
         return cycles
+
+    @property
+    def by_phases(self) -> "Design":
+        """A design with no parts, as if each phase were a call. That is what its `shared` phases count."""
+        parts = tuple(replace(self, phases=(phase,), shared=()) for phase in self.phases)
+        return replace(self, phases=(), parts=parts, order=tuple(range(len(parts))), preloads=())
 
     @property
     def tensors_by_name(self) -> dict[str, Tensor]:

@@ -150,9 +150,9 @@ def _run_phases(
     state = State({tensor.name: _initial(tensor, arguments) for tensor in design.tensors}, scalars)
     timing = design.target.timing if isinstance(design.target, Rdu) else None
     now, stages = 0.0, []
-    for number, phase in enumerate(design.phases):
+    for number, (phase, pause) in enumerate(zip(design.phases, pauses(design.by_phases), strict=True)):
         if timing:
-            now += timing.startup_cycles + (timing.reconfigure_cycles if number else 0)
+            now += timing.startup_cycles + pause
         machine = Machine(design, phase, state, Clock(now))
         if preloading:
             preloading.start(machine)

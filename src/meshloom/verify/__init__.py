@@ -56,7 +56,7 @@ def _checkers(design: Design, with_parts: bool = True) -> Iterator[tuple[str, De
         yield "handovers", design
         for part in design.parts if with_parts else ():
             yield from _checkers(part)
-    if design.shared:
+    if design.shared and design.parts:
         yield "shared_phases", design
     if design.parts and (design.preloads or any(map(_is_preloaded, design.parts))):
         yield "preloads", design
@@ -70,6 +70,8 @@ def _checkers(design: Design, with_parts: bool = True) -> Iterator[tuple[str, De
     if family == "rdu":
         yield "legality", design
         yield "ports", design
+    if design.shared:
+        yield "shared_phases", design.by_phases
     yield "liveness", design
     if family == "rdu":
         yield ("equivalence" if isinstance(design.workload, Function) else "coverage"), design

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from meshloom.design.access import Pin
 from meshloom.design.blocks import Move
+from meshloom.design.cells import Compute
 from meshloom.design.design import Design, Phase, Stage
 from meshloom.design.netlist import Net, Unit
 from meshloom.design.program import Signal, Wait, leaves
@@ -40,6 +41,8 @@ def _check_phase(design: Design, shared: SharedPhase, findings: Findings) -> Non
     require(len(shared.barriers) == min(len(turns) - 1, len(parts)), "there is not one barrier between each two parts")
     for part in parts:
         require(len(part.phases) == 1 and not part.parts, f"{part.workload.name} is not of one phase")
+        returns = any(isinstance(op, Compute) and op.outputs for op in part.phases[0].ops)
+        require(not returns, f"{part.workload.name} leaves the host a scalar, which no barrier hands on")
     for number, barrier in enumerate(shared.barriers):
         _check_barrier(barrier, shared.units, parts[number], parts[(number + 1) % len(parts)])
     netlist.check(replace(design, phases=(_together(parts, shared),)), findings)

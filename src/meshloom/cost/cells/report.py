@@ -22,7 +22,8 @@ def estimate(design: Design) -> Estimate:
     main = max(models, key=lambda model: model.cycles)
     paths = [path for model in models for path in model.paths]
     slowest = [model.slowest for model in models]
-    cycles = ceil(sum(model.cycles for model in models) + (len(models) - 1) * target.timing.reconfigure_cycles - 1e-6)
+    between = sum(design.by_phases.reconfigurations)
+    cycles = ceil(sum(model.cycles for model in models) + between - 1e-6)
     stages = tuple(row for model in models for row in _stages(model))
     ii, trips = max(stage.ii for stage in stages), sum(map(_trips, slowest))
     busy, fill = round(sum(path.work.busy for path in slowest)), 1 + sum(path.op.latency - 1 for path in slowest)
@@ -35,7 +36,7 @@ def estimate(design: Design) -> Estimate:
     guessed = any(loop.counted == "guess" for model in models for loop in model.schedule.loops)
     pcus = sum(unit.kind == "pcu" for phase in design.phases for unit in phase.units)
     limit, limited_by = _limit(main, design)
-    if 2 * (len(models) - 1) * target.timing.reconfigure_cycles > cycles:
+    if 2 * between > cycles:
         limit, limited_by = "reconfigure", f"Reconfiguring between its {len(models)} phases takes most of the time."
     return Estimate(
         precision=Precision.Fp32 if flops else Precision(f"int{main.slowest.op.width}"),

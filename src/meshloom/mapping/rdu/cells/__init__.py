@@ -13,6 +13,7 @@ from meshloom.ir.workload import Options
 from meshloom.mapping.rdu.cells.phases import Phases, cost, streamed_again
 from meshloom.mapping.rdu.cells.problem import CellsProblem
 from meshloom.mapping.rdu.cells.search import PlanSearch
+from meshloom.mapping.rdu.cells.shared_phases import side_by_side
 from meshloom.target.rdu import Rdu
 
 MAX_ROUTED = 3
@@ -33,8 +34,14 @@ def map_function(function: Function, target: Rdu, options: Options, args: Mappin
 
 def _routed(source: Function, steps: tuple[Rewrite, ...], searches: list[PlanSearch]) -> Design:
     problem = searches[0].problem
-    placed = tuple(search.routed() for search in [each for each in searches if not each.empty] or searches[-1:])
-    return Design(FORMAT, source, problem.target, problem.options, tuple(problem.tensors.values()), placed, steps)
+    searches = [each for each in searches if not each.empty] or searches[-1:]
+    design = Design(FORMAT, source, problem.target, problem.options, tuple(problem.tensors.values()), (), steps)
+    beside = (
+        side_by_side(searches, design) if source.is_fused and len(searches) > 1 and problem.options.share == 1 else None
+    )
+    placed = dict(enumerate(beside.phases, beside.shared.first)) if beside else {}
+    phases = tuple(placed.get(at) or search.routed() for at, search in enumerate(searches))
+    return replace(design, phases=phases, shared=(beside.shared,) if beside else ())
 
 
 def _optimised(phases: Phases, args: Mapping[str, Any]) -> Design:

@@ -105,7 +105,11 @@ class Netlist:
 
     def _placed(self, guess: PhaseModel, attempt: int) -> Phase:
         target, options = self.problem.target, self.problem.options
-        placed = lay_out(guess.phase, target, replace(options, seed=options.seed ^ attempt))
+        return self.retimed(lay_out(guess.phase, target, replace(options, seed=options.seed ^ attempt)), guess)
+
+    def retimed(self, placed: Phase, guess: PhaseModel) -> Phase:
+        """The guessed phase, timed by the routes that it has been given."""
+        target = self.problem.target
         wiring = Wiring(placed, target.graph)
         distances = HopCounts(
             lambda network, pin: wiring.to_cells(network, pin, (pin.unit,), self.wires.partners) or 0,

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Hashable, Iterator
+from copy import copy
 from dataclasses import replace
 from itertools import accumulate, islice
 from math import ceil, inf, prod
@@ -154,10 +155,25 @@ class PlanSearch:
                     self._try(replace(choice, copies=copies // 2))
                 continue
             self.candidates = [best]
-            schedule = structs.replace(phase.schedule, must_take=lower_bounds.least_cycles(self.problem, self.nest))
-            return structs.replace(phase.rescheduled(schedule), narrowed=narrowed)
+            return self.finished(phase, narrowed)
         assert self.refusal
         raise self.refusal
+
+    def finished(self, phase: Phase, narrowed: str = "") -> Phase:
+        schedule = structs.replace(phase.schedule, must_take=lower_bounds.least_cycles(self.problem, self.nest))
+        return structs.replace(phase.rescheduled(schedule), narrowed=narrowed)
+
+    @property
+    def best(self) -> Candidate:
+        return min(self.candidates, key=_COST)
+
+    def narrowed(self, share: float) -> Candidate:
+        """The best sketch with that share of the instances, if there is one. The candidates stay as they are."""
+        if share >= 1:
+            return self.best
+        other = copy(self)
+        other.candidates, other._tried = [], {}
+        return other.best if other._sketch(max(1, int(share * self.best.netlist.plan.choice.par))) else self.best
 
     def _sketch(self, most: int) -> bool:
         """Tries the cuts that the rough model likes best, for up to so many instances. False if it has no say."""
@@ -169,7 +185,7 @@ class PlanSearch:
         base = Choice({}, (self.tops[0].number,), (1,) * min(len(self.chain), sketch.MAX_LEVELS), pools=1)
         lanes = sketch.likely_lanes(problem, self.nest, self.found, list(islice(self._lane_choices(), 4)))
         plans = filter(None, (sketch.probes(problem, self.passage, replace(base, lanes=each)) for each in lanes))
-        found = [each for own in plans for each in sketch.Sketcher(own, self._free_sites(), ROOM, most).sketches()]
+        found = [each for own in plans for each in sketch.Sketcher(own, self.free_sites(), ROOM, most).sketches()]
         tried = set[object]()
         for cost, choice in sorted(found, key=_COST):
             if self.candidates and (cost > CLOSE * min(map(_COST, found)) or len(tried) * choice.par > FEW_INSTANCES):
@@ -179,7 +195,7 @@ class PlanSearch:
                 self._fitted(choice)
         return bool(self.candidates)
 
-    def _free_sites(self) -> dict[str, int]:
+    def free_sites(self) -> dict[str, int]:
         problem = self.problem
         free = {kind: free_sites(problem.target, problem.options, kind) for kind in ("pcu", "pmu", "ag")}
         return free | {"pmu": free["pmu"] - sum(len(problem.homes.sites.get(name, ())) for name in problem.tensors)}
@@ -279,7 +295,7 @@ class PlanSearch:
         """How many such instances the chip is likely to route. They share the homes, and the loads that do not move."""
         used = Counter(unit.kind for unit in single.model.phase.units)
         shared = Counter(ag=sum(not each.per_tile and each.box is not None for each in single.netlist.plan.storages))
-        free, homes = self._free_sites(), self.problem.homes.sites
+        free, homes = self.free_sites(), self.problem.homes.sites
         used["pmu"] -= sum(len(homes.get(name, ())) for name in self.problem.tensors)
         fitting = {kind: (free[kind] - shared[kind]) / count for kind, count in (used - shared).items()}
         room = int(ROOM * min(fitting.values()))

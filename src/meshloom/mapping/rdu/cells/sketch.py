@@ -214,7 +214,9 @@ class Sketcher:
         units = len(self.problem.homes.sites[array.name])
         stretch = (1 + np.array(row_major(array.shape)) @ (reach - 1)) / prod(array.shape)
         overlap, crowd, spanned = np.maximum(1, streams * stretch), streams / units, stretch * units
+        lengths = np.array([[len(level.values)] for level in self.levels])
         is_ragged = np.maximum(streams, units) % np.minimum(streams, units) > 0
+        is_ragged |= steps[0] @ (cuts.ways * cuts.shares - lengths) * units > shape[0] / 8
         fits &= (overlap <= MOST_OVERLAP) & (crowd <= target.pmu.vector_out / 2 + 0.5) | (streams == 1)
         if storage.drains:
             fits &= (overlap + crowd + is_ragged <= target.pmu.vector_in) | (streams == 1)
@@ -223,6 +225,7 @@ class Sketcher:
             return _Flow(streams, cycles * slower, first * slower, 0 * cycles, fits)
         mean = crowd * (1 + np.maximum(0, spanned - 1) / 4 + SEAMS * is_ragged * np.minimum(1, spanned))
         slower = np.maximum(np.minimum(mean, streams), 1 + mean * (overlap - 1) / overlap)
+        slower = np.maximum(slower, 1 + 2 * SEAMS * is_ragged * np.minimum(1, crowd) ** 3)
         way = (target.pmu.stages + 2) * spanned / 2
         return _Flow(streams, cycles * slower + way, first * slower + way, 0 * cycles, fits)
 
