@@ -1,5 +1,8 @@
 """Weights are loaded during earlier layers, into the buffers of the product that needs them."""
 
+from collections import Counter
+from itertools import pairwise
+
 import numpy as np
 import pytest
 from msgspec.structs import replace
@@ -56,6 +59,21 @@ def test_the_layer_alone_runs_as_if_they_had_been_loaded(early):
     alone = early.results[-1]
     assert any("loaded by earlier calls" in each for each in alone.row.certificate.assumes)
     assert (done := alone.simulate()).matches_reference and done.cycles < 1.1 * alone.row.modeled_cycles
+
+
+def test_where_one_stream_cannot_fill_the_dram_a_courier_has_many_at_once(tmp_path):
+    graph = models.Graph()
+    x = graph.input("x", [1, 16, 16, 16])
+    for channels, filters in pairwise((16, 32, 48, 64)):
+        x = graph.Relu(graph.Conv(x, graph.weight(filters, channels, 3, 3, terms=9 * channels), pads=[1] * 4))
+    x = graph.MatMul(graph.Flatten(graph.GlobalAveragePool(x)), graph.weight(64, 4096, terms=64))
+    model = graph.save(tmp_path / "wide.onnx", x)
+    result = meshloom.compile(model, "plasticine-sara", set=CHIP)
+    starts = Counter((each.courier, each.delay) for each in result.design.preloads)
+    done = result.simulate()
+    assert max(starts.values()) > 4 and result.certificate.rechecked and done.matches_reference
+    assert done.cycles == pytest.approx(result.total.cycles, rel=0.05)
+    assert result.rows[-1].modeled_cycles < 4 * 64 * 4096 / result.design.target.read_rate
 
 
 def outputs(design):

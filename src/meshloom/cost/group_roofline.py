@@ -16,6 +16,10 @@ BUSY = 1.3
 """Units are seldom busy for more than one in so many cycles."""
 PASSES = 4
 """A product's result takes so many memory units on its way out, counting those that would have to stand idle."""
+PRELOADED = 4
+"""On such a chip, a group may wait so many times less for its weights, since earlier calls load them."""
+WINDOW_REUSE = 3
+"""A product's windows may come straight from a home whose units have ports, with so many times the slack."""
 SLACK = 2
 """Streams idle while a design fills and drains, so they should be so many times faster than the rest of it."""
 
@@ -28,9 +32,14 @@ def is_pipeline(group: Graph) -> bool:
     return not first.macs and all(tensors[name].precision.is_float for name in first.sources)
 
 
+def _is_product(operation: Operation) -> bool:
+    """Whether it is a contraction with more than one column, as a depthwise convolution's channel has not."""
+    return operation.is_contraction and _rows(operation) * operation.fold_size < operation.macs
+
+
 def _vectors(operation: Operation) -> float:
     """The words that pass through memory units for it, over all the buffers on their way."""
-    if operation.is_contraction and _rows(operation) * operation.fold_size < operation.macs:
+    if _is_product(operation):
         return PASSES * (operation.result_size + _rows(operation) * operation.fold_size / 2)
     return len(operation.reads) * prod(operation.sizes) * bool(operation.combiner) + operation.result_size
 
@@ -49,15 +58,18 @@ class GroupRoofline:
         tensors = {tensor.name: tensor for tensor in group.tensors if tensor.role != "temporary"}
         ways, self.dram_cycles = defaultdict[tuple[str, bool], float](float), dict.fromkeys(tensors, 0.0)
         operations = group.operations
+        is_thick = target.has_ported_memories and any(map(_is_product, operations))
         streams = {(read.layout, False) for each in operations for read in each.reads}
         for layout, write in streams | {(each.result, True) for each in operations}:
             if (tensor := tensors.get(layout.tensor)) and (write or tensor.role != "output"):
                 words = min(prod(layout.shape), tensor.size) if layout.borders else distinct_elements(layout)
                 rate = target.bytes_per_cycle(target.dram.tier, write)
-                ways[tensor.name, write] += words / target.bank_words(tensor.precision)
+                gathered = prod(digit.size for digit in layout.digits if digit.stride) * is_thick / WINDOW_REUSE
+                ways[tensor.name, write] += max(words, gathered) / target.bank_words(tensor.precision)
                 self.dram_cycles[tensor.name] += words * tensor.precision.bytes / rate
         self._ports = {name: max(ways[name, False], ways[name, True]) for name in tensors}
         self._compute, self.least = lower_bound(group, target, on_chip=tensors), lower_bound(group, target)
+        self.least += target.dram.read_latency + target.dram.write_latency
         self._latency, self.is_pipeline = target.dram.read_latency, is_pipeline(group)
         self.least_units = Counter(layout.tensor for layout, _ in streams if self.is_pipeline)
         """Each of a pipeline's streams needs a unit's output."""
@@ -68,8 +80,10 @@ class GroupRoofline:
         """The DRAM's cycles for those."""
         loading = self.weights * target.filling_streams() / target.ag.count
         streaming = sum(map(_vectors, operations)) / target.pcu.lanes / target.pmus
-        self.crowding = max(1, BUSY * self._compute + streaming, BUSY * loading)
-        """The cycles that grow as it is given fewer units, if it has them all and its activations are in homes."""
+        self.work = max(1, BUSY * self._compute + streaming)
+        """The cycles for which it keeps all of the mesh busy, if its activations are in homes."""
+        self.crowding = max(self.work, BUSY * loading)
+        """Those that grow as it is given fewer units, address generators too."""
 
     def streams(self, activations: Collection[str], own: Collection[str]) -> int:
         """How many streams the home of `own` operands would need, for none of the `activations` to hold the group up.
@@ -77,6 +91,7 @@ class GroupRoofline:
         others = sum(cycles for name, cycles in self.dram_cycles.items() if name not in activations)
         busiest = max(map(self._ports.__getitem__, activations), default=0)
         if self._is_ported:
+            others /= PRELOADED
             busiest = PORTED_GAIN * sqrt(busiest * max(map(self._ports.__getitem__, own), default=0))
         return ceil(busiest / max(self._compute / SLACK, others / SLACK, BRIEF * self._latency))
 

@@ -26,7 +26,7 @@ class Dataflow(StrEnum):
 
 class FeedRoom(Record, frozen=True):
     """Where earlier calls can leave the start of a product's B: if it has n feed buffers, on the first n of `sites`,
-    and up to `sizes[n - 1]` bytes in each."""
+    and up to `sizes[n - 1]` bytes in each. A site of -1 is any."""
 
     sites: tuple[int, ...]
     sizes: tuple[int, ...]

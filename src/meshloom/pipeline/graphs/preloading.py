@@ -2,12 +2,12 @@
 
 They go straight into the product's feed buffers, which lie in the spare room of memory units that the calls in between
 use for other things. Those calls keep their designs, and a courier only gains streams on wires that it left free. The
-product is mapped again, with its feeds on the units that have room for longest.
+product is mapped again, with its feeds on the units that have room for longest, unless all have.
 """
 
 from collections import Counter
 from collections.abc import Container, Sequence
-from math import log2
+from math import ceil, log2
 
 import numpy as np
 from msgspec.structs import replace
@@ -28,12 +28,12 @@ from meshloom.pipeline.graphs.parts import MappedPart, PartMapper, PartRequest
 from meshloom.pipeline.graphs.tiers import lifetimes
 from meshloom.target.rdu import Rdu
 
-WORTH_SHARE, WORTH_CONFIGURATIONS = 0.012, 4
+WORTH_SHARE, WORTH_CONFIGURATIONS = 0.012, 1
 """What a product must promise, to be mapped again: a share of the network's time, and so many configurations."""
 PLANNED = 0.75
 """The share of that to count on, since not every courier has a way to every memory unit."""
 ONE_SITE = 0.25
-"""The share that one memory unit can count on, of what the couriers that reach it can bring."""
+"""The share that one memory unit can count on, of what the couriers that reach it can bring, if a track has more."""
 SLOWEST_GRID = 1.3
 """A product that waits for nothing takes about so many times as long as its multiply-adds on all compute units."""
 PLANNED_SURPLUS = 1.3
@@ -42,6 +42,9 @@ SURPLUS = 2
 """Couriers are looked for until they can bring so many times what is wanted."""
 MOST_FEEDS = 0.6
 """Of the memory units."""
+ROOMY, MANY = 32, 6
+"""The placer may put feeds anywhere if nearly every memory unit has so many times its share of the room, and there are
+so many couriers that some will reach it."""
 SIZES = 32
 """The steps in which a memory unit's room is tried."""
 
@@ -98,7 +101,8 @@ class Preloader:
         if not weights.weight or weights.role != "input" or tier != self.target.dram.tier:
             return 0
         computing = SLOWEST_GRID * lower_bound(group, self.target, [tensor.name for tensor in group.tensors])
-        return min(estimate.dram_cycles - computing, weights.bytes / self.target.read_rate)
+        waiting = estimate.dram_cycles - min(computing, estimate.compute_cycles)
+        return min(waiting, weights.bytes / self.target.read_rate)
 
     def _courier(self, number: int) -> Courier | None:
         """None of a call that shares its configuration."""
@@ -133,15 +137,26 @@ class Preloader:
         for number in reversed(range(user)):
             if supply.sum() < min(target.sram_bytes, SURPLUS * wanted) and (courier := self._courier(number)):
                 supply[number] = courier.bytes
-                reach[number, courier.wires.open_sites()] = 1
         free = [number for number, site in enumerate(target.graph.sites) if site.kind == "pmu" and number not in homes]
+        brought = min(wanted, PLANNED * supply.sum())
+        couriers = supply.nonzero()[0].tolist()
+        if len(couriers) >= MANY and ROOMY * brought < np.quantile(rooms[couriers[0], free], 0.02) * target.pmus:
+            feeds = range(1, target.ag.count + 1)
+            return FeedRoom((-1,) * len(feeds), tuple(min(ceil(brought / n), target.pmu.bytes // 4) for n in feeds))
+        for number in couriers:
+            reach[number, self._couriers[number].wires.open_sites()] = 1
+        streams = sum(self._couriers[at].wires.generators for at in couriers if MANY * supply[at] > supply.max())
         merit = supply @ (rooms * reach)
-        sites = sorted(free, key=lambda site: -merit[site])[: int(MOST_FEEDS * target.pmus)]
+        inward = [-abs(site.x - target.mesh.cols / 2) for site in target.graph.sites]
+        most_feeds = int(min(MOST_FEEDS * target.pmus, PLANNED * streams))
+        sites = sorted(free, key=lambda site: (-merit[site], inward[site]))[:most_feeds]
         later, sizes = PLANNED * supply[::-1].cumsum()[::-1], np.zeros(len(sites), np.int64)
+        for at in couriers:
+            reach[at] *= min(ONE_SITE, 1 / len(self._couriers[at].starts))
         own = (supply[:, None] * reach[:, sites])[::-1].cumsum(axis=0)[::-1]
         for size in range(target.pmu.bytes // SIZES, target.pmu.bytes + 1, target.pmu.bytes // SIZES):
             waiting = np.maximum(0, size - np.vstack([np.zeros(len(sites)), rooms[:user, sites]]))
-            alone = (waiting <= ONE_SITE * own).all(axis=0) & (rooms[user, sites] >= size)
+            alone = (waiting <= own).all(axis=0) & (rooms[user, sites] >= size)
             sizes[np.logical_and.accumulate(alone) & (waiting.cumsum(axis=1) <= later[:, None]).all(axis=0)] = size
         most = np.ceil(wanted / np.arange(1, len(sites) + 1)).astype(np.int64)
         return FeedRoom(tuple(sites), tuple(np.minimum(sizes, most).tolist()))
@@ -154,7 +169,7 @@ class Preloader:
         least, most, found = 0, planned, None
         while least < most:
             blocks = (least + most + 1) // 2 if found or most < planned else planned
-            couriers = {at: courier.copy() for at in range(user) if (courier := self._courier(at))}
+            couriers = {at: courier for at in range(user) if (courier := self._courier(at))}
             shorter = {name: to._replace(slots=blocks) for name, to in buffers.items()}
             if preloads := dealt(user, shorter, couriers, rooms, self.target):
                 least, found = blocks, (preloads, couriers)

@@ -47,7 +47,7 @@ NARROWED = 1.02
 JOIN_GAIN = 1.03
 """What joining groups must promise, over keeping their tensors in homes, to be worth a design."""
 TRUST = 0.75
-"""In configurations, of which it saves one: so near its bound in DRAM, a call in a shared phase is not tried there."""
+"""In configurations: a call so near its bound in DRAM need not be tried there. In a shared phase it saves one."""
 SURE_STREAMS = 4
 """Those homes are taken to have so many streams if each needs a unit to itself, since more may not route."""
 
@@ -155,6 +155,14 @@ def _paying(
     later = {number for calls in phases for number in calls}
     allowed = mapper.target.reconfigure_cycles * TRUST
     least = [bound + allowed * (number in later) for number, bound in enumerate(least)]
+    is_wide = isinstance(mapper.target, Rdu) and _most_streams(mapper.target) >= WIDE
+
+    def changes(cycles: Sequence[float]) -> list[float]:
+        """Wide homes seldom lose, so they get the benefit of the doubt while the whole is sure to gain."""
+        found = [now if now == inf else now - was for now, was in zip(cycles, least, strict=True)]
+        benefit = allowed * (is_wide and sum(found) <= 0)
+        return [each - benefit * (at not in scheduled and at not in later) for at, each in enumerate(found)]
+
     for attempt in count():
         if not homes:
             break
@@ -165,9 +173,7 @@ def _paying(
         for number in spanned:
             is_due = placed and number not in later
             cycles[number] = mapper.cost([tried[number]]) if is_due else mapper.hoped_cycles(tried[number])
-        while losing := _losing(
-            homes, [now if now == inf else now - was for now, was in zip(cycles, least, strict=True)], pipelines
-        ):
+        while losing := _losing(homes, changes(cycles), pipelines):
             doubtful = {number for home in homes if home.tensor in losing for number in home.span} - scheduled
             narrowed = {
                 at
@@ -242,7 +248,7 @@ def _promising(
 
     for home in sorted(candidates, key=lambda home: (2 * home.units > room, -len(home.operands) / len(home.span))):
         wanted = min(2 ** (max(streams(at, home.tensor) for at in home.operands) - 1).bit_length(), most)
-        wanted = min(wanted, ceil(most / 2)) if any(shares[at] < 1 for at in home.operands) else wanted
+        wanted = min(wanted, ceil(most / 2)) if any(shares[at] < 1 / 3 for at in home.operands) else wanted
         vectors = tensors[home.tensor].size / target.bank_words(tensors[home.tensor].precision)
         rent = RENT / target.pmus * sum(each.least for each in rooflines[home.span.start : home.span.stop] if each)
         vectors *= sum(streams(at, home.tensor) > 1 for at in home.operands)

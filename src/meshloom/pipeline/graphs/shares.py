@@ -15,8 +15,10 @@ from meshloom.target.rdu import Rdu
 
 SHARES = 1 / 8, 1 / 6, 1 / 4, 1 / 3, 1 / 2, 2 / 3
 """Few, so that equal calls in different phases can have the same schedule."""
-SHORT = 0.13
-"""In configurations: a call with more crowding needs so many links that few others would route beside it."""
+SHORT, FULL = 0.27, 0.42
+"""In configurations, the most work of one call and of all in a phase. More takes too many links to route."""
+PRELOADED = 1 / 3
+"""A call that would wait a whole configuration for its weights waits this share of that alone, after its preloads."""
 FILLED = 0.85
 """The share of the units that a phase gives out."""
 MOST_PARTS = 4
@@ -41,22 +43,24 @@ def call_cycles(roofline: GroupRoofline, target: Rdu) -> float:
     """About what one more call of this size costs, in a phase of its own or beside others like it."""
     reconfigure = target.reconfigure_cycles
     beside = (1 + DETOUR) * barrier_cycles(target) + 2 * sqrt(roofline.crowding * reconfigure) - roofline.crowding
-    return min(reconfigure, beside) if roofline.crowding < SHORT * reconfigure else reconfigure
+    return min(reconfigure, beside) if roofline.work < SHORT * reconfigure else reconfigure
 
 
 def planned(kinds: Sequence[Hashable], rooflines: Sequence[GroupRoofline | None], target: Rdu) -> list[PlannedPhase]:
     """Those of several parts, in order. Equal calls are of one kind, and one that may not share has no roofline."""
     reconfigure, turn = target.reconfigure_cycles, (1 + DETOUR) * barrier_cycles(target)
     most = min(MOST_PARTS, target.pcus // LEAST_UNITS) if turn < reconfigure else 0
-    short = [bool(each and each.crowding < SHORT * reconfigure) for each in rooflines]
+    short = [bool(each and each.work < SHORT * reconfigure) for each in rooflines]
     best: list[tuple[float, list[PlannedPhase]]] = [(0.0, [])] * (len(kinds) + 1)
     for start in reversed(range(len(kinds))):
         own, again = rooflines[start], start + 1 < len(kinds) and kinds[start] == kinds[start + 1]
-        alone = (max(own.crowding, own.weights) if own else 0) + reconfigure * (not again)
+        alone = (_alone(own, reconfigure) if own else 0) + reconfigure * (not again)
         best[start] = alone + best[start + 1][0], best[start + 1][1]
         for calls in _spans(kinds, short, start, most):
             turns = Counter(kinds[at] for at in calls)
             known = {kinds[at]: each for at in calls if (each := rooflines[at])}
+            if sum(each.work for each in known.values()) > FULL * reconfigure:
+                break
             roots = {kind: sqrt(turns[kind] * each.crowding) for kind, each in known.items()}
             shares = {kind: _nearest(FILLED * root / sum(roots.values())) for kind, root in roots.items()}
             over = max(1, sum(shares.values()))
@@ -66,6 +70,10 @@ def planned(kinds: Sequence[Hashable], rooflines: Sequence[GroupRoofline | None]
                 phase = PlannedPhase(calls, tuple(shares[kinds[at]] for at in calls))
                 best[start] = cycles, [phase, *best[calls.stop][1]]
     return best[0][1]
+
+
+def _alone(roofline: GroupRoofline, reconfigure: int) -> float:
+    return max(roofline.crowding, roofline.weights * (PRELOADED if roofline.weights > reconfigure else 1))
 
 
 def _nearest(share: float) -> float:

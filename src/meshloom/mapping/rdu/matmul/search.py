@@ -44,6 +44,9 @@ LARGE_MESH, EASY_SPLIT_STRAIN, RISK_CYCLES = 512, 0.5, 600
 """Among so many PCUs a crowded grid seldom routes, least of all if it splits K, and each try takes a second. It must
 promise so many cycles for each unit of strain beyond easy. Beside tentative homes it is not tried."""
 
+B_LINKS = 0.75
+"""Nor is one whose streams of B would take over this share of the links that lead down the mesh."""
+
 UNIT_CYCLES = 0.1
 """There, each unit must also gain so many cycles, since placing and proving take time in proportion to the units."""
 
@@ -91,7 +94,8 @@ class Search:
         for dataflow in [chosen] if chosen else dict.fromkeys([Dataflow.Reduction, *problem.target.dataflows]):
             if grids := all_grids(problem, dataflow):
                 if problem.options.tentative and problem.target.pcus > LARGE_MESH:
-                    grids = grids[_load(problem, grids) <= EASY_STRAIN]
+                    crossing = _b_nets(grids) <= B_LINKS * problem.target.links.vector * problem.target.mesh.cols
+                    grids = grids[(_load(problem, grids) <= EASY_STRAIN) & (crossing | (not problem.options.sites))]
                 least = least_grid_cycles(problem, grids)
                 self._waiting[dataflow] = grids.having(rough=least, rated=0, number=np.arange(len(grids)))
         self._misses: list[tuple[GemmSchedule, float, bool]] = []
@@ -185,7 +189,7 @@ class Search:
         if problem.target.pcus > LARGE_MESH:
             easy = np.where(table.groups > 1, EASY_SPLIT_STRAIN, EASY_STRAIN)
             detours = detours + RISK_CYCLES * np.clip(load - easy, 0, 0.5) + UNIT_CYCLES * (units.pcus + units.pmus)
-        if problem.options.share < 1:
+        if problem.options.share < 1 or (problem.options.feed_room and problem.target.pcus > LARGE_MESH):
             detours = detours + _link_rent(problem, table)
         cost = model.cycles + self._dram_weight * model.dram_cycles + detours
         keys = (cost, np.rint(model.dram_bytes), units.pcus + units.pmus + units.ags, tiling.tiles * tiling.chunks)
@@ -278,12 +282,19 @@ def _load(problem: MatmulProblem, grids: CandidateTable) -> Array:
     return load
 
 
+def _b_nets(grids: CandidateTable) -> Array:
+    """Those that must cross the mesh, to reach all of a grid's rows."""
+    nets: Array = grids.groups * grids.cols * grids.b_streams * (1 - 1 / grids.rows)
+    return nets
+
+
 def _link_rent(problem: MatmulProblem, grids: CandidateTable) -> Array:
-    """In a shared phase, the share of a configuration that B's nets take of the links. Each passes all of a home."""
+    """The share of a configuration that B's nets take of the links, each of which passes all of a home. It counts in
+    a shared phase, and where B's streams are not kept few by the DRAM."""
     target, sites = problem.target, problem.options.sites
     length = target.mesh.rows * ribbon_folds(target, max(map(len, sites.values()), default=0))
     links = len(target.graph.links) * target.links.vector / 2
-    rent: Array = grids.groups * grids.cols * grids.b_streams * length / links * target.reconfigure_cycles
+    rent: Array = _b_nets(grids) * length / links * target.reconfigure_cycles
     return rent
 
 
