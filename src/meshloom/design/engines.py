@@ -3,9 +3,11 @@
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from meshloom.design.design import Phase, Stage
+from msgspec.structs import replace
+
+from meshloom.design.design import Buffer, Phase, Stage
 from meshloom.design.program import Loop, Op, Signal, Wait, When, leaves
-from meshloom.design.tensix import Math, Movement
+from meshloom.design.tensix import Fanout, Math, Movement, TilePreload
 from meshloom.design.tensix_groups import Gather, Scatter
 from meshloom.target.tensix import TILE, tile_bytes
 
@@ -64,11 +66,29 @@ def laid_over_shards(phase: Phase) -> dict[str, Gather | Scatter]:
     return {op.buffer: op for op in first_core_ops(phase) if isinstance(op, Gather | Scatter) and op.in_place}
 
 
+def preloaded(phase: Phase) -> dict[str, Gather]:
+    """The gathers whose first block the call before has brought, by buffer, as the first core has them."""
+    return {op.buffer: op for op in first_core_ops(phase) if isinstance(op, Gather) and op.preloaded}
+
+
+def preloads(phase: Phase) -> list[tuple[Stage, TilePreload]]:
+    """What its engines load for the next call."""
+    return [(stage, op) for stage in phase.stages for op in stage.program if isinstance(op, TilePreload)]
+
+
+def slots_bytes(buffer: Buffer) -> int:
+    return buffer.depth * buffer.words // TILE**2 * tile_bytes(buffer.precision)
+
+
 def buffer_bytes(phase: Phase) -> int:
-    """What its buffers take of a core's L1. One that is laid over a shard takes nothing more."""
-    laid = laid_over_shards(phase)
-    own = (each for each in phase.buffers if each.name not in laid)
-    return sum(each.depth * each.words // TILE**2 * tile_bytes(each.precision) for each in own)
+    """What its buffers take of a core's L1 outside the arena."""
+    laid = laid_over_shards(phase).keys() | preloaded(phase).keys()
+    return sum(slots_bytes(each) for each in phase.buffers if each.name not in laid)
+
+
+def _on_any_core(op: TilePreload) -> TilePreload:
+    """Without what a kernel takes as run-time arguments."""
+    return replace(op, first=0, shape=op.slot, fanout=op.fanout and Fanout((0, 0), (0, 0), 0))
 
 
 def program_of(stage: Stage, phase: Phase) -> EngineProgram:
@@ -76,4 +96,5 @@ def program_of(stage: Stage, phase: Phase) -> EngineProgram:
     body = stage.program[1:] if stage.program and isinstance(stage.program[0], Movement) else stage.program
     if body and isinstance(math := body[0], Math) and math.arguments:
         body = (Math(math.fidelity, math.accumulator), *body[1:])
+    body = tuple(_on_any_core(op) if isinstance(op, TilePreload) else op for op in body)
     return EngineProgram(renumbered(body, list(ports).index), tuple(ports.values()))

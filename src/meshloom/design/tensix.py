@@ -56,6 +56,11 @@ class Fanout(Record, frozen=True):
     end: Pair
     num_dests: int
 
+    def sites(self, columns: int, noc: int) -> list[int]:
+        """Those inside it, on a mesh of so many columns. It has none if its corners do not suit the NOC."""
+        (x0, y0), (x1, y1) = (self.end, self.start) if noc else (self.start, self.end)
+        return [y * columns + x for y in range(y0, y1 + 1) for x in range(x0, x1 + 1)]
+
 
 class Movement(Node, frozen=True):
     """Opens a movement engine's program, with all that differs from core to core. Addresses may use the run-time
@@ -87,6 +92,23 @@ class TileWrite(Node, tag="write", frozen=True):
     buffer: str
     origin: tuple[Affine, Affine, Affine]
     limit: Triple
+
+
+class TilePreload(Node, frozen=True):
+    """Fills the first slot of a `buffer` of the next call from that call's `tensor`, and then multicasts the slot if
+    it has a `fanout`. No core uses that room meanwhile, so there is no handshake.
+
+    The slot has the sides `slot`. Tile (i, j) of it, short of `shape`, is page `first` + i * `pitch` + j.
+    """
+
+    tensor: str
+    buffer: str
+    precision: Precision
+    slot: Pair
+    pitch: int
+    first: int
+    shape: Pair
+    fanout: Fanout | None
 
 
 class ZeroPadding(Node, frozen=True):
@@ -186,7 +208,7 @@ class Pack(Node, frozen=True):
     shape: Pair
 
 
-MovementOp = Movement | TileRead | TileWrite | ZeroPadding | SpreadRow | Multicast | NocBarrier
+MovementOp = Movement | TileRead | TileWrite | TilePreload | ZeroPadding | SpreadRow | Multicast | NocBarrier
 ComputeOp = Math | Acquire | Unpacker | TileLoad | Multiply | Packer | Pack
 TensixOp = MovementOp | ComputeOp
 

@@ -102,10 +102,16 @@ class _Transfer(Node, frozen=True):
         """The rows and columns that a slot of that many holds, in elements or in tiles."""
         return (slot[0], slot[1] * self.plane // self.pitch) if self.plane else slot
 
+    def is_narrow(self, slot: tuple[int, int]) -> bool:
+        """Whether the slot holds only a part of each of a flat tensor's rows."""
+        return self.pitch == self.run > slot[1] * TILE
+
     def spacing(self, slot: tuple[int, int]) -> tuple[int, int]:
         """In place, the tiles from one row of a slot to the next, and from one slot to the next. Blocks that are
-        narrower than the tensor lie side by side."""
+        narrower than the tensor lie side by side, and in a flat one a step of a tile is then `TILE` elements."""
         rows, columns = slot
+        if self.is_narrow(slot):
+            return self.pitch // TILE, columns
         tall = self.grain == "tiles" and self.rows is not None and rows > 1
         pitch = self.window.axes[self.rows or 0][-1].stride if tall else columns
         return pitch, rows * columns if pitch == columns else columns
@@ -125,11 +131,15 @@ class Gather(_Transfer, frozen=True):
 
     Of an integer only byte number `byte` of its magnitude is taken, with its sign and its weight, which bf16 holds
     exactly. A window on no tensor gives its own addresses.
+
+    The first block of one that is `preloaded` is neither read nor multicast: the call before has put it in the buffer,
+    which lies in the arena.
     """
 
     fill: FloatImmediate = FloatImmediate()
     byte: int | None = None
     lookup: WindowLookup | None = None
+    preloaded: bool = False
 
 
 class Scatter(_Transfer, frozen=True):
@@ -159,11 +169,22 @@ class Fill(Node, frozen=True):
 
 
 class Vector(Node, frozen=True):
-    """One of `VECTOR_OPS`, on registers and at most one immediate. With one register it works in place."""
+    """One of `VECTOR_OPS`, on registers and at most one immediate. With one register it works in place. One of the
+    `EXTREMES` may take further registers, from left to right."""
 
     op: str
     register: int
     operands: tuple[int | FloatImmediate, ...]
+
+    @property
+    def operations(self) -> int:
+        """On each element."""
+        return len(self.operands) - 1 if self.op in EXTREMES else 1
+
+    @property
+    def is_extreme(self) -> bool:
+        """Whether it is the maximum or the minimum of registers."""
+        return self.op in EXTREMES and all(isinstance(each, int) for each in self.operands)
 
 
 class Mask(Node, frozen=True):
@@ -250,7 +271,7 @@ class DstSweep(Node, tag="sweep", frozen=True):
     """Makes the reserved slot of `buffer`, a subblock at a time: clears DST, runs `steps`, and packs register 0. A
     register is one subblock of DST. The packer may add to what the slot holds, or clamp at zero and then also at a
     `ceiling`, which is a bf16 number. With `flatten` it stores the block in row-major order, which may be in
-    planes of `plane` columns."""
+    planes of `plane` columns. It may make only number `piece` of so many equal `pieces`, side by side."""
 
     buffer: str
     steps: tuple[TileStep, ...]
@@ -259,15 +280,25 @@ class DstSweep(Node, tag="sweep", frozen=True):
     ceiling: FloatImmediate | None = None
     flatten: bool = False
     plane: int = 0
+    piece: int = 0
+    pieces: int = 1
+
+    def swept(self, slot: tuple[int, int]) -> tuple[int, int]:
+        """The rows and columns that it makes of a slot with so many."""
+        return slot[0], slot[1] // self.pieces
 
     @property
     def tilizes(self) -> bool:
         return any(isinstance(step, Unpack) and step.mode == "tilize" for step in self.steps)
 
-    @property
-    def prepares_once(self) -> bool:
-        """Whether its units are set up before its first subblock alone, and not again for each."""
-        return len(self.steps) == 1 and isinstance(self.steps[0], Unpack | Contract | ByRow)
+    def prepares_once(self, shapes: Mapping[str, tuple[int, int]]) -> bool:
+        """Whether its units are set up before its first subblock alone, and not again for each step. So they are for
+        a lone step, and for an extreme of slots that are all tilized alike."""
+        if len(self.steps) == 1:
+            return isinstance(self.steps[0], Unpack | Contract | ByRow)
+        loads = [step for step in self.steps if not (isinstance(step, Vector) and step.is_extreme)]
+        ways = {isinstance(s, Unpack) and s.mode == "tilize" and (s.plane, shapes[s.buffer]) for s in loads}
+        return len(ways) == 1 and all(ways)
 
 
 GroupOp = Gather | Scatter | DstSweep
@@ -281,6 +312,8 @@ VECTOR_OPS = {
 }
 """What the vector unit does, and to how many operands. All but "round_tf32" are those of `ir.ops.OPS`. The
 bitwise ones take integers up to `STORED_EXACT`."""
+
+EXTREMES = ("fmax", "fmin")
 
 IMMEDIATES: dict[str, tuple[int, ...]] = dict.fromkeys(("fadd", "fmul", "fdiv", "fmin", "fmax", "feq", "fne"), (1,))
 IMMEDIATES |= dict.fromkeys(("fsub", "flt", "fle"), (0, 1))
@@ -350,6 +383,7 @@ def subblocks(sweep: DstSweep, slot: tuple[int, int], dst_tiles: int) -> tuple[S
     folds = any(isinstance(step, Reduce) for step in sweep.steps)
     area = 1 if folds else max(1, dst_tiles // (1 + max((step.register for step in sweep.steps), default=0)))
     ragged = not any(isinstance(step, Vector) for step in sweep.steps)
+    slot = sweep.swept(slot)
     return _fewest(
         slot, area, (0 if ragged else slot[0], sweep.plane // TILE or (0 if ragged and not sweep.flatten else slot[1]))
     )

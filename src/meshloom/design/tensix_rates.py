@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from math import ceil
 
 from meshloom.design.tensix_groups import (
+    EXTREMES,
     ZERO_BYTES,
     ByRow,
     Contract,
@@ -34,8 +35,10 @@ def making_cycles(
 ) -> tuple[float, float]:
     """Those that come before the first subblock of a shape, and those that each takes."""
     steps = sum(_step_cycles(step, subblock, shapes, formats, target, fidelity) for step in sweep.steps)
-    once = target.vector.setup_cycles * sweep.prepares_once
-    return once, target.core.subblock_cycles + steps - once
+    if not sweep.prepares_once(shapes):
+        return 0.0, target.core.subblock_cycles + steps
+    setup, units = target.vector.setup_cycles, len(set(map(type, sweep.steps)))
+    return setup * units, target.core.subblock_cycles + steps - setup * len(sweep.steps)
 
 
 def _step_cycles(
@@ -79,4 +82,5 @@ def _vector(op: str, registers: int, target: Tensix) -> float:
     """Each vector of a tile is loaded from each register, worked on, and stored."""
     unit = target.funcs.get(OPS[op].func or "") if op in OPS else None
     work = unit.interval if unit else _BITWISE_STEPS if op in ("and", "or", "xor") else 1
+    work *= max(1, registers - 1) if op in EXTREMES else 1
     return TILE * TILE / target.vector.lanes * (registers + work + 1)

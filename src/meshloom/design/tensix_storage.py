@@ -1,6 +1,6 @@
 """How a Tensix chip stores the tensors of groups: in pages, which are tiles or runs of a flat tensor's elements."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from math import prod
 
 from msgspec.structs import replace
@@ -48,14 +48,20 @@ def offsets(graph: Graph, room: int = 2**62) -> dict[str, int]:
     first, each at the lowest place that is free all its life. One that would end past `room` is left out."""
     lives, found, taken = graph.spans_of_use(), {}, [list[range]() for _ in graph.nodes]
     for tensor in sorted((each for each in graph.tensors if each.shard), key=shard_bytes, reverse=True):
-        start, size = 0, shard_bytes(tensor)
-        for other in sorted({each for at in lives[tensor.name] for each in taken[at]}, key=lambda each: each.start):
-            start = max(start, other.stop) if other.start < start + size else start
+        size = shard_bytes(tensor)
+        start = lowest_free({each for at in lives[tensor.name] for each in taken[at]}, size)
         if start + size <= room:
             found[tensor.name] = start
             for at in lives[tensor.name]:
                 taken[at].append(range(start, start + size))
     return found
+
+
+def lowest_free(taken: Iterable[range], size: int) -> int:
+    start = 0
+    for other in sorted(taken, key=lambda each: each.start):
+        start = max(start, other.stop) if other.start < start + size else start
+    return start
 
 
 def zeroed(graph: Graph) -> set[str]:

@@ -23,7 +23,7 @@ from meshloom.sim.timeline import StageTime
 
 if TYPE_CHECKING:
     from meshloom.design.kernel import Kernel
-    from meshloom.sim.preloads import CallPreloading
+    from meshloom.sim.preloads import PreloadingCall
     from meshloom.sim.run import Run
 
 
@@ -101,7 +101,7 @@ def _in_a_safe_order(compiled: Result, args: Mapping[str, Any]) -> Simulation:
     return run
 
 
-def simulate_call(compiled: Result, args: Mapping[str, Any], preloading: "CallPreloading | None" = None) -> Simulation:
+def simulate_call(compiled: Result, args: Mapping[str, Any], preloading: "PreloadingCall | None" = None) -> Simulation:
     """A layer of a network may be `preloading`: it loads weights for later ones, or finds its own in place."""
     row, args = compiled.row, {**compiled.args, **args}
     with progress.step(f"simulating {row.name} on {row.target}"):
@@ -112,7 +112,7 @@ def simulate_call(compiled: Result, args: Mapping[str, Any], preloading: "CallPr
             raise out_of_memory(f"simulating {row.name}") from None
 
 
-def _simulate(compiled: Result, args: Mapping[str, Any], preloading: "CallPreloading | None" = None) -> Simulation:
+def _simulate(compiled: Result, args: Mapping[str, Any], preloading: "PreloadingCall | None" = None) -> Simulation:
     from meshloom.pipeline import functions, verdict
     from meshloom.sim.counters import counted
     from meshloom.sim.run import check_size, run

@@ -1,12 +1,28 @@
 """Carries the rows that calls load for later ones. That they have room in between is left to the checker."""
 
+from collections import defaultdict
 from collections.abc import Callable
+from typing import TYPE_CHECKING, Protocol
 
 from meshloom.design.design import Design
 from meshloom.design.preloading import destination, name_in_courier, preloaded_buffers, with_preloads
 from meshloom.ir.formats import Array
 from meshloom.sim.machine import Machine
 from meshloom.sim.memory import BufferState
+
+if TYPE_CHECKING:
+    from meshloom.sim.tensix.preloads import LoadedSlots
+
+
+class PreloadingCall(Protocol):
+    """The `design` that a call runs within its network, any further `arguments`, and what it finds and leaves."""
+
+    design: Design
+    arguments: dict[str, Array]
+
+    def start(self, machine: Machine) -> None: ...
+
+    def finish(self, machine: Machine) -> None: ...
 
 
 class Preloading:
@@ -17,8 +33,14 @@ class Preloading:
         self.left: dict[tuple[int, str], Array] = {}
         """The slots so far, by each buffer's user and its name."""
         self.preloads_by_courier = design.preloads_by_courier
+        self._slots = defaultdict[int, "LoadedSlots"](dict)
 
-    def during(self, call: int) -> "CallPreloading | None":
+    def during(self, call: int) -> "PreloadingCall | None":
+        if self.design.target.family == "tensix":
+            from meshloom.sim.tensix.preloads import SlotHandover
+
+            part = self.design.part_of(call)
+            return SlotHandover(part, self._slots[call], self._slots[call + 1]) if part.phases else None
         takes_part = call in self.preloads_by_courier or preloaded_buffers(self.design.part_of(call))
         return CallPreloading(self, call) if takes_part else None
 

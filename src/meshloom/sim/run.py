@@ -23,7 +23,7 @@ from meshloom.sim.counters import EVENTS
 from meshloom.sim.engine import Clock
 from meshloom.sim.formats import rounded
 from meshloom.sim.machine import Machine, RunArguments, State
-from meshloom.sim.preloads import CallPreloading, Preloading
+from meshloom.sim.preloads import Preloading, PreloadingCall
 from meshloom.sim.timeline import StageTime
 from meshloom.target.rdu import Rdu
 
@@ -58,7 +58,7 @@ def check_size(design: Design) -> None:
         raise exhausted("the simulation", "simulated memory in bytes", size, MAX_BYTES)
 
 
-def run(design: Design, arguments: RunArguments, preloading: CallPreloading | None = None) -> Run:
+def run(design: Design, arguments: RunArguments, preloading: PreloadingCall | None = None) -> Run:
     """`arguments` gives every input tensor, and any scalar that differs from the one the design was sized for. A
     part that runs within its network may be `preloading`."""
     if preloading:
@@ -131,7 +131,7 @@ def _run_calls(design: Design, arguments: RunArguments, scalars: dict[str, int |
 
 
 def _run_on_chips(
-    part: Design, operands: dict[str, list[Array]], scalars: RunArguments, chips: int, preloading: CallPreloading | None
+    part: Design, operands: dict[str, list[Array]], scalars: RunArguments, chips: int, preloading: PreloadingCall | None
 ) -> list[Run]:
     """Chips that hold the very same operands make the same run."""
     if part.transfers:
@@ -145,7 +145,7 @@ def _run_on_chips(
 
 
 def _run_phases(
-    design: Design, arguments: RunArguments, scalars: dict[str, int | float], preloading: CallPreloading | None
+    design: Design, arguments: RunArguments, scalars: dict[str, int | float], preloading: PreloadingCall | None
 ) -> Run:
     state = State({tensor.name: _initial(tensor, arguments) for tensor in design.tensors}, scalars)
     timing = design.target.timing if isinstance(design.target, Rdu) else None

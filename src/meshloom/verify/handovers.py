@@ -18,6 +18,10 @@ def check(design: Design, findings: Findings) -> None:
     users = uses_of(graph)
     if graph.independent:
         require(max(users.values(), default=1) == 1, "calls that are said to be independent share a tensor")
+        if isinstance(target, Tensix):
+            from meshloom.verify.tensix.preloads import check_preloaded
+
+            check_preloaded(design, [{} for _ in design.order], [[] for _ in design.order])
     elif isinstance(target, Rdu | Tensix):
         for _, calls in groupby((call for call, _ in design.calls), lambda call: call.sends):
             _check_capacity(design, target, list(calls))

@@ -9,8 +9,21 @@ from meshloom.cost.activity.tensix_distances import Distances
 from meshloom.design import events
 from meshloom.design.access import Affine
 from meshloom.design.design import Design, Phase
+from meshloom.design.engines import preloaded
 from meshloom.design.program import Op, as_unknowns
-from meshloom.design.tensix import Math, Movement, Multicast, Multiply, Pack, Packer, TileLoad, TileRead, TileWrite
+from meshloom.design.tensix import (
+    Fanout,
+    Math,
+    Movement,
+    Multicast,
+    Multiply,
+    Pack,
+    Packer,
+    TileLoad,
+    TilePreload,
+    TileRead,
+    TileWrite,
+)
 from meshloom.design.tensix_groups import (
     ByRow,
     Contract,
@@ -49,14 +62,15 @@ class _TensixEvents:
         self.dram, self.distances = events.dram_bytes(design.target.dram.tier), Distances(phase, design.target)
         self.target, self.tensors = design.target, design.tensors_by_name
         self.shapes = {name: slot_tiles(each.shape) for name, each in self.buffers.items() if len(each.shape) == 2}
-        self.accumulates = False
+        self.accumulates, self.preloaded = False, preloaded(phase)
 
     def _bytes(self, buffer: str, tiles: float) -> float:
         return tiles * tile_bytes(self.buffers[buffer].precision)
 
     def _transfer(self, tensor: str, size: float, writes: bool, core: int, noc: int) -> None:
+        """A `tensor` with no name is in DRAM."""
         near, far = (events.SRAM_READ, events.SRAM_WRITE) if writes else (events.SRAM_WRITE, events.SRAM_READ)
-        spread = bool(self.tensors[tensor].shard)
+        spread = bool(tensor and self.tensors[tensor].shard)
         on_chip, hops = spread or tensor in self.buffers, size * self.distances.mean(core, tensor, noc, writes, spread)
         self.counts[near] += size
         self.counts[far if on_chip else self.dram] += size
@@ -72,16 +86,28 @@ class _TensixEvents:
                 zip((op.rows, op.columns), (unit * side for side in op.block(self.shapes[op.buffer])), strict=True)
             )
             extent = [sides.get(axis, 1) for axis in range(len(op.origin))]
-            count = inside([*map(Affine.times, op.origin, extent)], extent, op.window.shape, counters)
+            corner = [*map(Affine.times, op.origin, extent)]
+            count = inside(corner, extent, op.window.shape, counters)
+            if op.buffer in self.preloaded:
+                count -= inside(corner, extent, op.window.shape, {name: each[:1] for name, each in counters.items()})
             size = self._bytes(op.buffer, count) if unit == 1 else count * element_bytes(self.tensors[op.window.tensor])
             if op.plane:
                 size *= op.pitch / min(op.plane, op.run)
             self._transfer(op.window.tensor, size, isinstance(op, Scatter), core, opening.noc)
         elif isinstance(op, Multicast) and opening.fanout:
-            size = self._bytes(op.buffer, times(counters) * prod(self.shapes[op.buffer]))
-            self.counts[events.SRAM_READ] += size
-            self.counts[events.SRAM_WRITE] += size * opening.fanout.num_dests
-            self.counts[events.HOPS] += size * self.distances.multicast(core, opening.noc)
+            slots = times(counters) - (op.buffer in self.preloaded)
+            size = self._bytes(op.buffer, slots * prod(self.shapes[op.buffer]))
+            self._multicast(size, opening.fanout, self.distances.multicast(core, opening.noc))
+        elif isinstance(op, TilePreload):
+            size = prod(op.shape) * tile_bytes(op.precision)
+            self._transfer("", size, False, core, opening.noc)
+            if op.fanout:
+                self._multicast(size, op.fanout, self.distances.to_rectangle(core, op.fanout, opening.noc))
+
+    def _multicast(self, size: float, fanout: Fanout, switches: int) -> None:
+        self.counts[events.SRAM_READ] += size
+        self.counts[events.SRAM_WRITE] += size * fanout.num_dests
+        self.counts[events.HOPS] += size * switches
 
     def _multiply(self, a: str, b: str, shape: tuple[int, int], steps: float, math: Math) -> None:
         passes = steps * prod(shape) * TILE**3 * PASSES[math.fidelity]
@@ -109,10 +135,10 @@ class _TensixEvents:
 
     def _sweep(self, op: DstSweep, count: int, opening: Math) -> None:
         """A product reads its operands again for each subblock."""
-        shape = self.shapes[op.buffer]
+        shape = op.swept(self.shapes[op.buffer])
         for step in op.steps:
             if isinstance(step, Contract):
-                for each in subblocks(op, shape, self.target.dst_tiles(opening.accumulator)):
+                for each in subblocks(op, self.shapes[op.buffer], self.target.dst_tiles(opening.accumulator)):
                     self._multiply(step.a, step.b, each.shape, count * each.number * step.depth(self.shapes), opening)
             if isinstance(step, Unpack) and step.mode in ("copy", "tilize"):
                 self.counts[events.SRAM_READ] += self._bytes(step.buffer, count * prod(shape))
@@ -126,6 +152,7 @@ class _TensixEvents:
                 )
             if isinstance(step, Vector | Reduce | ByRow):
                 tiles = prod(self.shapes[step.buffer] if isinstance(step, Reduce) else shape)
+                tiles *= step.operations if isinstance(step, Vector) else 1
                 for name in events.operations(step.op, "fp32", "int32"):
                     self.counts[name] += count * tiles * TILE**2
         self._pack(op.buffer, count * prod(shape), op.accumulate)

@@ -1,13 +1,14 @@
 """How many switches a Tensix engine's transfers pass, by the phase's nets."""
 
 from meshloom.design.design import Phase
+from meshloom.design.tensix import Fanout
 from meshloom.target.tensix import NETWORKS, Tensix
 
 
 class Distances:
     def __init__(self, phase: Phase, target: Tensix) -> None:
         self._width, self._height = target.noc.width, target.noc.height
-        sites = target.graph.sites
+        self._target, sites = target, target.graph.sites
         self._places = [divmod(sites[unit.site].switches[0], self._width) for unit in phase.units]
         self._banks, self._cores = (
             [divmod(site.switches[0], self._width) for site in sites if site.kind == kind] for kind in ("bank", "core")
@@ -34,3 +35,9 @@ class Distances:
 
     def multicast(self, core: int, noc: int) -> int:
         return self._trees.get((core, NETWORKS[noc]), 0)
+
+    def to_rectangle(self, core: int, fanout: Fanout, noc: int) -> int:
+        """Of a multicast that has no net."""
+        (y, x), sites = self._places[core], self._target.graph.sites
+        ends = (sites[site].switches[0] for site in fanout.sites(self._target.mesh.cols, noc))
+        return len({switch for end in ends for switch in self._target.route(noc, y * self._width + x, end)})

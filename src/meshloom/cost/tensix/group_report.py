@@ -1,26 +1,46 @@
 """The estimate of a group's design, read off its programs."""
 
+from collections import Counter
 from math import ceil, prod
+from typing import NamedTuple
 
 from meshloom.cost.estimate import Estimate, Limit, stage_row
 from meshloom.cost.graph_bound import compulsory_bytes, useful_macs
-from meshloom.cost.tensix.groups import CoreWork, Feed, GroupCost, NestedOp, Pricing, group_cost, tasks
+from meshloom.cost.tensix.groups import CoreWork, NestedOp, Pricing, tasks
 from meshloom.cost.tensix.guards import mean_iterations
 from meshloom.cost.tensix.limits import idle_cores, slow_start
+from meshloom.cost.tensix.overlap import Feed, GroupCost, group_cost
+from meshloom.cost.tensix.preloads import SlotLoad, SpareTime
 from meshloom.cost.tensix.shards import busiest_bank, local_share
 from meshloom.design.design import Design, Phase, Stage
-from meshloom.design.engines import buffer_bytes, laid_over_shards
+from meshloom.design.engines import buffer_bytes, laid_over_shards, preloaded, preloads
 from meshloom.design.program import Loop, Op, Signal, Wait, leaves
 from meshloom.design.tensix import Math, Movement, Multicast
 from meshloom.design.tensix_groups import Contract, DstSweep, Gather, GroupSchedule, Scatter
 from meshloom.design.tensix_storage import slot_tiles
 from meshloom.ir.graph import Graph
 from meshloom.ir.precision import Precision
-from meshloom.target.tensix import Tensix, tiles
+from meshloom.target.tensix import Tensix, tile_bytes, tiles
 
 
-def estimate_group(design: Design) -> Estimate:
-    """An iteration is one block of results, on one core. The first core sends all that is multicast."""
+class _PricedGroup(NamedTuple):
+    """`is_masked` says whether its loops leave out iterations."""
+
+    found: list[NestedOp]
+    pricing: Pricing
+    work: CoreWork
+    feeds: dict[str, Feed]
+    costs: GroupCost
+    spare: SpareTime
+    is_masked: bool
+
+
+def spare_time(design: Design) -> SpareTime:
+    return _priced(design).spare
+
+
+def _priced(design: Design) -> _PricedGroup:
+    """The first core sends all that is multicast."""
     graph, target, (phase,) = design.workload, design.target, design.phases
     assert isinstance(graph, Graph) and isinstance(target, Tensix)
     stages = [stage for stage in phase.stages if stage.units == (0,)]
@@ -35,17 +55,30 @@ def estimate_group(design: Design) -> Estimate:
     parts, useful = _parts(design, found, counts)
     pricing = Pricing(found, formats, design.tensors_by_name, target, math.fidelity)
     planes = {op.buffer: op.plane for op, _ in found if isinstance(op, Gather | Scatter)}
-    work = pricing.work(means, shapes, useful, planes, laid_over_shards(phase))
+    laid = laid_over_shards(phase)
+    depths = {buffer.name: buffer.depth for buffer in phase.buffers}
+    work = pricing.work(means, shapes, useful, planes, laid, depths)
     feeds, cores = _feeds(design, stages, parts), len(phase.units)
     readers = [op for stage in phase.stages if isinstance(op := stage.program[0], Movement) and op.processor]
     costs = group_cost(work, feeds, reader_noc, sum(op.noc != reader_noc for op in readers) / cores, cores, target)
+    spare = SpareTime(costs.spare, (1 - reader_noc, reader_noc))
+    return _PricedGroup(found, pricing, work, feeds, costs, spare, means != counts)
 
+
+def estimate_group(design: Design) -> Estimate:
+    """An iteration is one block of results, on one core."""
+    graph, target, (phase,) = design.workload, design.target, design.phases
+    assert isinstance(graph, Graph) and isinstance(target, Tensix)
+    found, pricing, work, feeds, costs, spare, is_masked = _priced(design)
+    formats, fidelity, cores = pricing.formats, pricing.fidelity, len(phase.units)
+    early = sum(prod(op.shape) * tile_bytes(op.precision) for _, op in preloads(phase))
     products = [step for op, _ in found if isinstance(op, DstSweep) for step in op.steps if isinstance(step, Contract)]
-    cycles, launch, peak = ceil(costs.cycles), target.timing.launch_cycles, target.peak_at(math.fidelity)
+    cycles = ceil(costs.cycles + spare.overrun(_slot_loads(phase), target))
+    launch, peak = target.timing.launch_cycles, target.peak_at(fidelity)
     blocks = round(max(move.times for move in work.moves if move.writes))
     computing = min(cycles, ceil(launch + costs.computes))
-    moving = target.pin_cycles(compulsory_bytes(graph))
-    moved = _dram_bytes(design, found, work, feeds)
+    moving = target.pin_cycles(compulsory_bytes(graph, {op.window.tensor for op in preloaded(phase).values()}))
+    moved = _dram_bytes(design, found, work, feeds) + early
     random = ("the indexes that it looks up are spread at random, which is a guess for its DRAM bytes",)
     limit, limited_by = _limit(costs, target, found, cores)
     return Estimate(
@@ -69,7 +102,7 @@ def estimate_group(design: Design) -> Estimate:
         dram_bytes=round(moved),
         dram_cycles=ceil(moved / target.dram_bytes_per_cycle),
         modeled_cycles=cycles,
-        lower_bound_cycles=ceil(max((graph.macs if means == counts else useful_macs(graph)) / peak, moving)),
+        lower_bound_cycles=ceil(max((useful_macs(graph) if is_masked else graph.macs) / peak, moving)),
         bound="compute" if costs.computes >= max(costs.dram, *costs.engines) else "dram",
         limit=limit,
         limited_by=limited_by,
@@ -82,10 +115,22 @@ def estimate_group(design: Design) -> Estimate:
         ),
         details={
             "multicast": ", ".join(name for name, feed in feeds.items() if feed.sharers > 1) or "none",
-            "fidelity": math.fidelity,
+            "fidelity": fidelity,
             "l1_bytes": buffer_bytes(phase),
+            **({"bytes_for_later_layers": early} if early else {}),
         },
     )
+
+
+def _slot_loads(phase: Phase) -> list[tuple[int, SlotLoad]]:
+    found = dict[str, tuple[int, SlotLoad]]()
+    senders = Counter(op.buffer for _, op in preloads(phase))
+    for stage, op in preloads(phase):
+        opening = stage.program[0]
+        assert isinstance(opening, Movement)
+        load = SlotLoad(prod(op.shape), op.precision, senders[op.buffer], bool(op.fanout))
+        found.setdefault(op.buffer, (opening.processor, load))
+    return list(found.values())
 
 
 def _in_order(stages: list[Stage], phase: Phase) -> list[NestedOp]:
@@ -104,7 +149,8 @@ def _in_order(stages: list[Stage], phase: Phase) -> list[NestedOp]:
 def _dram_bytes(design: Design, found: list[NestedOp], work: CoreWork, feeds: dict[str, Feed]) -> float:
     """The search reckons a cache's lines from the shape of a block. Here their addresses are followed."""
     cores = len(design.phases[0].units)
-    moved = [move.times * move.dram * cores / feeds[move.buffer].sharers for move in work.moves]
+    fed = ((move, feeds[move.buffer]) for move in work.moves)
+    moved = [(move.times - feed.preloaded) * move.dram * cores / feed.sharers for move, feed in fed]
     transfers = [op for op, _ in found if isinstance(op, Gather | Scatter)]
     if not any(isinstance(op, Gather) and op.cached for op in transfers):
         return sum(moved)
@@ -145,7 +191,8 @@ def _feeds(design: Design, stages: list[Stage], parts: tuple[tuple[int, int, int
         opening, ops = stage.program[0], list(leaves(stage.program))
         for op in (op for op in ops if isinstance(op, Gather | Scatter)):
             assert isinstance(opening, Movement)
-            feed, tensor = Feed(opening.processor), tensors.get(op.window.tensor)
+            feed = Feed(opening.processor, preloaded=isinstance(op, Gather) and op.preloaded)
+            tensor = tensors.get(op.window.tensor)
             if opening.fanout and Multicast(op.buffer) in ops:
                 feed = feed._replace(sharers=opening.fanout.num_dests + 1)
             elif tensor and tensor.shard and in_order:

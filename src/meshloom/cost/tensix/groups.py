@@ -1,4 +1,4 @@
-"""The cycles of a group's programs. The mapper ranks its candidates with the same function that the report reads."""
+"""The cycles that each transfer and each sweep of a group's programs takes by itself."""
 
 from collections import Counter, defaultdict
 from collections.abc import Container, Iterator, Mapping
@@ -21,6 +21,7 @@ from meshloom.design.tensix_groups import (
     GroupOp,
     Reduce,
     Scatter,
+    Unpack,
     subblocks,
 )
 from meshloom.design.tensix_rates import fill_cycles, making_cycles
@@ -35,20 +36,11 @@ NestedOp = tuple[GroupOp, tuple[str, ...]]
 """An operation, and the counters around it."""
 
 
-class Feed(NamedTuple):
-    """The `engine` that moves a buffer's blocks, and the number of cores that share each. A `banked` tensor is read
-    by cores beside its banks, of which the busiest bank serves this share. Of one in L1, the share `local` is on the
-    core that moves it."""
-
-    engine: int
-    sharers: int = 1
-    banked: float = 0.0
-    local: float = 0.0
-
-
 class BlockTransfer(NamedTuple):
     """One block's transfer: how often a core makes it, its cycles alone, and its bytes in DRAM, in other cores' L1 and
-    in its slot. The compute engine has `lead` cycles of work before it first needs the block."""
+    in its slot. The compute engine has `lead` cycles of work before it first needs the block, and the engine may be so
+    many `slots` ahead of it. Gathers of one `batch` may share a barrier, and so wait for one `latency`. The share
+    `upper` of a halo is needed at the start."""
 
     buffer: str
     writes: bool
@@ -58,6 +50,15 @@ class BlockTransfer(NamedTuple):
     remote: float
     size: int
     lead: float
+    slots: int = 2
+    batch: int = -1
+    latency: float = 0.0
+    upper: float = 0.0
+
+    @property
+    def is_late(self) -> bool:
+        """Whether it is a result with a slot for every block, which its engine writes after all its gathers."""
+        return self.writes and self.slots >= self.times
 
 
 class SweepCycles(NamedTuple):
@@ -74,19 +75,6 @@ class CoreWork(NamedTuple):
     moves: list[BlockTransfer]
     computes: float
     one_round: float
-
-
-class GroupCost(NamedTuple):
-    """`engines` are the busy cycles of the writer and the reader, and `dram` those that DRAM and its links need.
-    The busier NOC needs `between_cores` for what passes between shards."""
-
-    cycles: float
-    computes: float
-    engines: tuple[float, float]
-    dram: float
-    dram_bytes: float
-    fill: float
-    between_cores: float
 
 
 def tasks(program: tuple[Op, ...]) -> Iterator[NestedOp]:
@@ -118,7 +106,9 @@ class Pricing:
         ]
         self._shifts = list(_shifts(found))
         self._followers = _followers(found)
-        self.batched = _batched(found)
+        batches, halos = _batches(found), _upper_halos(found)
+        moves = (op for op, _ in found if isinstance(op, Gather | Scatter))
+        self._traits = {op.buffer: (batches[op.buffer], self._latency(op), halos.get(op.buffer, 0.0)) for op in moves}
 
     def work(
         self,
@@ -127,9 +117,10 @@ class Pricing:
         useful: Mapping[int, float],
         planes: Mapping[str, int],
         in_place: Container[str],
+        depths: Mapping[str, int],
     ) -> CoreWork:
         """`useful` is, for each dimension, the share of the cores' blocks that lies inside it. `planes` are those of
-        the buffers that have any, and `in_place` the buffers that are laid over shards."""
+        the buffers that have any, `in_place` the buffers that are laid over shards, and `depths` their slots."""
         moves, computes, one_round, swept = [], 0.0, 0.0, dict[int, SweepCycles]()
         for number, (op, _) in enumerate(self.tasks):
             if isinstance(op, DstSweep):
@@ -141,7 +132,8 @@ class Pricing:
         for number, (op, counters) in enumerate(self.tasks):
             times, shape = prod(map(counts.__getitem__, counters)), shapes[op.buffer]
             if isinstance(op, Gather | Scatter) and op.buffer in in_place:
-                moves.append(BlockTransfer(op.buffer, isinstance(op, Scatter), times, 0.0, 0.0, 0.0, 0, one_round))
+                writes, slots = isinstance(op, Scatter), depths[op.buffer]
+                moves.append(BlockTransfer(op.buffer, writes, times, 0.0, 0.0, 0.0, 0, one_round, slots))
                 continue
             if isinstance(op, Gather | Scatter):
                 if (moved := (number, shape, plane := planes.get(op.buffer, 0))) not in self._moves:
@@ -152,8 +144,20 @@ class Pricing:
                 size *= prod(share for axis, share in useful.items() if op.origin[axis].terms)
                 on_chip = op.window.tensor and self.tensors[op.window.tensor].tier == "sram"
                 slot = shape[0] * shape[1] * tile_bytes(self.formats[op.buffer])
-                ends = (0.0, size) if on_chip else (size, 0.0)
-                moves.append(BlockTransfer(op.buffer, isinstance(op, Scatter), times, cycles, *ends, slot, one_round))
+                dram, remote = (0.0, size) if on_chip else (size, 0.0)
+                move = BlockTransfer(
+                    op.buffer,
+                    isinstance(op, Scatter),
+                    times,
+                    cycles,
+                    dram,
+                    remote,
+                    slot,
+                    one_round,
+                    depths[op.buffer],
+                    *self._traits[op.buffer],
+                )
+                moves.append(move)
                 continue
             follower = self._followers.get(number)
             cycles = swept[number].making + max(
@@ -174,12 +178,14 @@ class Pricing:
             making += (each.number - 1) * max(steps, packing)
         return SweepCycles(making, firsts[0], packing)
 
+    def _latency(self, op: Gather | Scatter) -> float:
+        tensor = self.tensors.get(op.window.tensor)
+        return self.target.noc.l1_latency if tensor and tensor.tier == "sram" else self.target.dram.latency
+
     def _move(self, op: Gather | Scatter, shape: Pair, shifts: list[int]) -> tuple[float, float]:
         """A whole block's cycles, and the bytes of a mean one: the last along an axis may not fill its tiles."""
         target, window, tensor = self.target, op.window, self.tensors.get(op.window.tensor)
-        reads = isinstance(op, Gather)
-        latency = target.noc.l1_latency if tensor and tensor.tier == "sram" else target.dram.latency
-        latency *= op.buffer not in self.batched
+        reads, latency = isinstance(op, Gather), self._latency(op)
         unit = 1 if op.grain == "tiles" else TILE
         down, across = (
             leading(() if axis is None else window.axes[axis], side * unit)
@@ -227,26 +233,47 @@ class Pricing:
 
 
 def _followers(found: list[NestedOp]) -> dict[int, int]:
-    """For each sweep in a loop whose slot is not read straight away, the next sweep of that loop, which starts while
-    it is packed."""
+    """For each sweep whose slot is not read straight away, the next sweep of its loop, which starts while it is
+    packed."""
     written, loops = {op.buffer for op, _ in found if isinstance(op, Scatter)}, defaultdict[object, list[int]](list)
     unread = set[int]()
     for number, (op, counters) in enumerate(found):
-        if isinstance(op, DstSweep) and counters:
+        if isinstance(op, DstSweep):
             loops[counters].append(number)
-            unread |= {number} if op.accumulate or op.buffer in written else set()
+            later = op.piece + 1 < op.pieces or (counters and (op.accumulate or op.buffer in written))
+            unread |= {number} if later else set()
     return {own: after for each in loops.values() for own, after in pairwise([*each, each[0]]) if own in unread}
 
 
-def _batched(found: list[NestedOp]) -> set[str]:
-    """The buffers whose gathers share the barrier of a later one, as do the taps of a window that is written out."""
-    taps = defaultdict[object, list[str]](list)
-    for op, counters in found:
-        if isinstance(op, Gather) and op.grain == "runs" and not op.lookup:
-            taps[op.window.tensor, op.window.axes, op.origin, counters].append(op.buffer)
-    order = [op.buffer for op, _ in found if isinstance(op, Gather | Scatter)]
-    following = dict(pairwise(order))
-    return {first for each in taps.values() for first, second in pairwise(each) if following[first] == second}
+def _batches(found: list[NestedOp]) -> dict[str, int]:
+    """Numbers the transfers. Gathers that follow one another in a loop have one number if they are first needed
+    together, or are taps of one window."""
+    moves = [(n, op, loops) for n, (op, loops) in enumerate(found) if isinstance(op, Gather | Scatter)]
+    numbers = {op.buffer: n for n, op, _ in moves}
+    for (first, one, loops), (second, other, others) in pairwise(moves):
+        plain = all(isinstance(op, Gather) and op.grain != "elements" and not op.lookup for op in (one, other))
+        taps = [(op.window.tensor, op.window.axes, op.origin, op.grain == "runs") for op in (one, other)]
+        if plain and loops == others and (first + 1 == second or (taps[0] == taps[1] and taps[0][-1])):
+            numbers[other.buffer] = numbers[one.buffer]
+    return numbers
+
+
+def _upper_halos(found: list[NestedOp]) -> dict[str, float]:
+    """For each gather, the share of its traffic with other shards that is the halo above a core's first rows. A whole
+    window has as much below, and its first piece the most. A stride leaves out rows of the shard, but none of those."""
+    sweeps = [op for op, _ in found if isinstance(op, DstSweep) and op.pieces > 1]
+    places = {
+        step.buffer: (op.piece + 0.5) / op.pieces for op in sweeps for step in op.steps if isinstance(step, Unpack)
+    }
+    shares = {}
+    for op in (op for op, _ in found if isinstance(op, Gather)):
+        stride = 1 if op.rows is None else max(1, op.window.axes[op.rows][-1].step)
+        is_tap = op.window.borders and op.columns is not None and not any(d.step for d in op.window.axes[op.columns])
+        share = (
+            2 * max(0, 1 - 2 * places[op.buffer]) if op.buffer in places else op.window.offset < 0 if is_tap else 0.5
+        )
+        shares[op.buffer] = share * stride
+    return shares
 
 
 def _overhang(op: Gather | Scatter, shape: Pair, shared: Container[int]) -> float:
@@ -300,70 +327,3 @@ def _mean_transfer(axis: tuple[Digit, ...], width: int) -> float:
             break
         length *= digit.size
     return min(length, width) if len(axis) == 1 else width * length / (width + length - gcd(width, length))
-
-
-def group_cost(
-    work: CoreWork, feeds: Mapping[str, Feed], reader_noc: int, swapped: float, cores: int, target: Tensix
-) -> GroupCost:
-    """Gathering, computing and scattering overlap, but for the first block and the last. An engine that also writes
-    gathers nothing meanwhile, so what it feeds starts each block of results late. The largest stream from
-    other cores `starts` after what its engine gathers before it. The share `swapped` of the cores have
-    their engines on the other NOCs."""
-    noc, dram = target.noc, target.dram
-    busy, first, remote, links = [0.0, 0.0], [0.0, 0.0], [0.0, 0.0], [0.0] * 4
-    last = moved = beside = fill = 0.0
-    queued, blocks = [0.0, 0.0], max(move.times for move in work.moves if move.writes)
-    stops = max((move.times for move in work.moves if move.writes and move.size), default=1)
-    starts = [(0.0, 0.0), (0.0, 0.0)]
-    latest, stalls, restarts = [(0.0, 0.0), (0.0, 0.0)], 0.0, 0.0
-    for move in work.moves:
-        engine, sharers, banked, local = feeds[move.buffer]
-        cycles, movers, which = move.cycles, cores / sharers, reader_noc ^ (not engine)
-        if sharers > 1:
-            cycles += target.multicast_cycles(move.size)
-        moved += move.times * move.dram * movers
-        crossing, other = move.remote * (1 - local) * movers / noc.all_to_all, swapped * (sharers == 1)
-        remote[which] += move.times * crossing * (1 - other)
-        remote[1 - which] += move.times * crossing * other
-        crossing *= max(other, 1 - other)
-        busy[engine] += move.times * cycles
-        if banked:
-            held = move.dram * movers * banked / target.bank_bytes_per_cycle
-            beside += move.times * held
-        else:
-            rates = dram.write_bytes_per_cycle if move.writes else dram.read_bytes_per_cycle
-            loads = move.dram * movers * (1 - other) / rates[which], move.dram * movers * other / rates[1 - which]
-            links[2 * move.writes + which] += move.times * loads[0]
-            links[2 * move.writes + 1 - which] += move.times * loads[1]
-            held = max(loads)
-        held = max(held, crossing)
-        if move.writes:
-            last += max(cycles, held)
-        elif cycles:
-            starts[which] = max(starts[which], (move.times * crossing, first[engine]))
-            # What a core lacks of its rows is a halo, and all cores want the upper half of theirs first.
-            queued[which] += held * (blocks / 2 if local > 0.5 and move.times == blocks > 2 else 1)
-            first[engine] = max(first[engine] + cycles, queued[which] + cycles - move.cycles)
-            fill = max(fill, first[engine] - move.lead)
-            latest[engine] = max(latest[engine], (move.times, move.lead))
-            if not engine:
-                stalls += (min(move.times, stops) - 1) * cycles
-                restarts = max(restarts, min(move.times, stops) - 1)
-    memory = max(moved / target.dram_bytes_per_cycle, beside, *links)
-    tails = [work.one_round - lead for _, lead in latest]
-    tail = work.one_round - max(latest)[1]
-    # An engine fills two slots, and then waits for the compute engine, which may still lack another's first block.
-    idle = [
-        max(0.0, fill + work.one_round - own - busy[engine] / times) if times > 2 else 0.0
-        for engine, (own, (times, _)) in enumerate(zip(first, latest, strict=True))
-    ]
-    total = max(
-        fill + work.computes + stalls + (restarts + 1) * last,
-        busy[1] + idle[1] + tails[1] + last,
-        max(*links[:2], beside) + tail + last,
-        busy[0] + (idle[0] + tails[0] * (restarts + 1) if latest[0][0] > 1 else fill - first[0] + work.one_round),
-        max(links[2:]) + fill + work.one_round,
-        max(memory, *remote, *map(sum, starts)) + tail,
-    )
-    cycles = target.timing.launch_cycles + total + dram.latency * any(move.writes and move.dram for move in work.moves)
-    return GroupCost(cycles, work.computes, (busy[0], busy[1]), memory, moved, fill, max(remote))

@@ -11,17 +11,19 @@ import msgspec
 import numpy as np
 
 from meshloom.design.design import Design
-from meshloom.design.engines import laid_over_shards
+from meshloom.design.engines import laid_over_shards, preloaded, preloads
 from meshloom.design.kernel import Kernel
 from meshloom.design.tensix import TileLoad, is_transposed
+from meshloom.design.tensix_arena import preloaded_places
 from meshloom.design.tensix_error import tolerance
 from meshloom.design.tensix_groups import GroupSchedule
 from meshloom.design.tensix_storage import held_as, offsets, shard_bytes, zeroed
 from meshloom.emit.metalium import launches
 from meshloom.emit.metalium.interface import Interface, bindings, described, own_interface
 from meshloom.emit.metalium.launches import core_of, rectangles
-from meshloom.emit.metalium.movement import semaphores
+from meshloom.emit.metalium.movement import of_next_call, semaphores, slot_of
 from meshloom.emit.metalium.printer import circular_buffers, spacings
+from meshloom.errors import Refused
 from meshloom.ir.gemm import Gemm
 from meshloom.ir.graph import Graph
 from meshloom.ir.precision import Precision
@@ -39,6 +41,8 @@ def kernels(design: Design, args: Mapping[str, Any] | None = None) -> tuple[Kern
 
 def files(design: Design, args: Mapping[str, Any] | None = None, interface: Interface | None = None) -> dict[str, str]:
     """Each file's text, by its path in the output folder. `args` may give scalars, which become constants."""
+    if any(preloaded(phase) or preloads(phase) for phase in design.phases):
+        raise Refused("this layer and its neighbours load weights for one another: emit their whole model", ["Emit"])
     programs, source, here = _programs(design, args or {}), design.workload, package_files(__name__)
     found = tuple(kernel for _, each in programs for kernel in each)
     whole: dict[str, Any] = {"schema": 1, "target": design.target.name}
@@ -95,34 +99,43 @@ def _path(kernel: Kernel) -> str:
 def _sequence(design: Design, programs: list[tuple[Design, tuple[Kernel, ...]]]) -> dict[str, Any]:
     graph, mesh, numbers = design.program, design.target.mesh, {id(part): n for n, (part, _) in enumerate(programs)}
     assert isinstance(graph, Graph)
-    tensors, starts, found = _tensors(design), offsets(graph), dict[str, Any]()
+    tensors, starts, found, ends = _tensors(design), offsets(graph), dict[str, Any](), list[int]()
     for name in zeroed(graph):
         tensors[name]["zeros"] = True
     for each in (each for each in graph.tensors if each.shard):
         tensors[each.name] |= {"memory": "l1", "shard": each.shard, "offset": starts[each.name]}
-        size = ceil_div(starts[each.name] + shard_bytes(each), tile_bytes(Precision.Bf16))
-        found = {
-            "cores": [((0, 0), (mesh.cols - 1, mesh.rows - 1))],
-            "arena_tiles": max(size, found.get("arena_tiles", 0)),
-        }
-    calls = [{"program": numbers[id(part)], "tensors": bound} for bound, part in bindings(design)]
+        ends.append(starts[each.name] + shard_bytes(each))
+    calls: list[dict[str, Any]] = [{"program": numbers[id(part)], "tensors": bound} for bound, part in bindings(design)]
+    for at, places in enumerate(preloaded_places(design) if design.parts else ()):
+        if places:
+            slots = {slot_of(name): place.start for name, place in places.items()}
+            weights = sorted(op.window.tensor for op in preloaded(design.part_of(at).phases[0]).values())
+            courier, calls[at]["offsets"] = calls[at - 1], slots
+            courier["offsets"] = courier.get("offsets", {}) | {of_next_call(name): slots[name] for name in slots}
+            courier["tensors"] |= {of_next_call(name): calls[at]["tensors"][name] for name in weights}
+            ends += (place.stop for place in places.values())
+    if ends:
+        size = ceil_div(max(ends), tile_bytes(Precision.Bf16))
+        found = {"cores": [((0, 0), (mesh.cols - 1, mesh.rows - 1))], "arena_tiles": size}
     return found | {"tensors": tensors, "programs": [_program(*each) for each in programs], "calls": calls}
 
 
 def _program(design: Design, found: tuple[Kernel, ...]) -> dict[str, Any]:
     phase = design.phases[0]
     loads = [op for op in phase.ops if isinstance(op, TileLoad)]
-    direct, laid, steps = {load.buffer for load in loads if load.direct}, laid_over_shards(phase), spacings(design)
+    direct, steps = {load.buffer for load in loads if load.direct}, spacings(design)
+    laid = {name: op.window.tensor for name, op in laid_over_shards(phase).items()}
+    laid |= {name: slot_of(name) for name in preloaded(phase)}
     buffers = [
         {
             "name": buffer.name,
             "index": index,
             "format": buffer.precision,
             "tile_bytes": tile_bytes(buffer.precision),
-            "tiles": buffer.depth * steps[buffer.name][1],
+            "tiles": buffer.depth * (steps[buffer.name][1] or buffer.words // TILE**2),
             "unpack_to_dst": buffer.name in direct,
         }
-        | ({"over": laid[buffer.name].window.tensor} if buffer.name in laid else {})
+        | ({"over": laid[buffer.name]} if buffer.name in laid else {})
         for index, buffer in enumerate(circular_buffers(design))
     ]
     return {

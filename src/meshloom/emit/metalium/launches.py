@@ -10,9 +10,9 @@ from meshloom.design.design import Design, Phase, Stage
 from meshloom.design.engines import EngineProgram, program_of
 from meshloom.design.kernel import Kernel, KernelRole, Launch, LogicalCore
 from meshloom.design.program import Signal, leaves
-from meshloom.design.tensix import PRODUCT_ARGUMENTS, Math, Movement
+from meshloom.design.tensix import PRODUCT_ARGUMENTS, Fanout, Math, Movement, TilePreload
 from meshloom.emit.metalium.compute import ComputePrinter
-from meshloom.emit.metalium.movement import MovementPrinter
+from meshloom.emit.metalium.movement import MovementPrinter, of_next_call, slot_of
 from meshloom.emit.metalium.printer import check_names
 from meshloom.emit.metalium.sweeps import SweepPrinter
 from meshloom.ir.gemm import Gemm
@@ -93,14 +93,30 @@ def _arguments(stage: Stage, opening: Movement, accessors: dict[str, str], desig
     table: dict[str, int | str] = {f"{name}_address": f"address:{tensor}" for tensor, name in accessors.items()}
     check_names(opening.arguments, PRODUCT_ARGUMENTS)
     table |= opening.arguments
-    places = {"start": opening.fanout.start, "end": opening.fanout.end} if opening.fanout else {}
+    table |= _rectangle(opening.fanout)
     if (sender := _sender(stage, design.phases[0])) is not None:
-        places["sender"] = core_of(sender, design)
-    for name, (x, y) in places.items():
-        table |= {f"{name}_x": f"x:{x}", f"{name}_y": f"y:{y}"}
-    if opening.fanout:
-        table["num_dests"] = opening.fanout.num_dests
+        table |= _place("sender", core_of(sender, design))
+    for op in (op for op in stage.program if isinstance(op, TilePreload)):
+        slot, (rows, columns) = f"address:{of_next_call(slot_of(op.buffer))}", op.shape
+        own: dict[str, int | str] = {
+            "slot": slot,
+            "first": op.first,
+            "rows": rows,
+            "cols": columns,
+            **_rectangle(op.fanout),
+        }
+        table |= {f"next_{op.buffer}_{name}": value for name, value in own.items()}
     return table
+
+
+def _rectangle(fanout: Fanout | None) -> dict[str, int | str]:
+    if not fanout:
+        return {}
+    return {**_place("start", fanout.start), **_place("end", fanout.end), "num_dests": fanout.num_dests}
+
+
+def _place(name: str, core: LogicalCore) -> dict[str, int | str]:
+    return {f"{name}_x": f"x:{core[0]}", f"{name}_y": f"y:{core[1]}"}
 
 
 def _sender(stage: Stage, phase: Phase) -> int | None:

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 
 from meshloom.design.design import Design, Phase
 from meshloom.design.engines import EngineProgram
-from meshloom.design.program import Op, Signal, Wait, leaves
-from meshloom.design.tensix import Multicast, NocBarrier, SpreadRow, TileRead, TileWrite, ZeroPadding
+from meshloom.design.program import Op, Signal, Wait, counted, leaves
+from meshloom.design.tensix import Multicast, NocBarrier, SpreadRow, TilePreload, TileRead, TileWrite, ZeroPadding
 from meshloom.design.tensix_groups import Gather, Scatter, cache_of
 from meshloom.design.tensix_storage import held_as
-from meshloom.emit.metalium.printer import Printer
+from meshloom.emit.metalium.printer import Printer, check_names, indented
 from meshloom.emit.metalium.windows import transfer
 from meshloom.target.tensix import TILE, tile_bytes
 
@@ -95,6 +95,29 @@ _SPLIT_TERMS = """
 """
 
 
+_READ_SLOT = """
+    // Starts to read `rows` x `cols` pages, whose rows are Pitch apart, into a slot that is Width tiles wide.
+    template <uint32_t Pitch, uint32_t Width, uint32_t Bytes, typename Tensor>
+    void NAME(const Tensor& tensor, uint32_t slot, uint32_t first, uint32_t rows, uint32_t cols) {
+        for (uint32_t i = 0; i < rows; ++i) {
+            for (uint32_t j = 0; j < cols; ++j) {
+                noc_async_read_page(first + i * Pitch + j, tensor, slot + (i * Width + j) * Bytes);
+            }
+        }
+    }
+"""
+
+
+def of_next_call(name: str) -> str:
+    """What a program calls a tensor or a slot of the one after it."""
+    return f"next {name}"
+
+
+def slot_of(buffer: str) -> str:
+    """The host's name for the place of a preloaded buffer."""
+    return f"slot {buffer}"
+
+
 def semaphores(phase: Phase) -> list[str]:
     """The names of the semaphores, each at its index. Cores that share a buffer's multicast share its two."""
     senders = [phase.stages[channel.writer] for channel in phase.channels if not channel.buffers]
@@ -110,7 +133,11 @@ class MovementPrinter(Printer):
         self.includes["dataflow/dataflow_api.h"] = None
         ops = list(leaves(program.ops))
         self._numbers = {name: number for number, name in enumerate(self.tensors)}
-        self._windowed = [op for op in ops if isinstance(op, Gather | Scatter) and not op.in_place]
+        nested = counted(program.ops, {})
+        self._preloaded = {op.buffer: [*counts] for op, counts in nested if isinstance(op, Gather) and op.preloaded}
+        """The counters round each such gather."""
+        transfers = (op for op in ops if isinstance(op, Gather | Scatter))
+        self._windowed = [op for op in transfers if not op.in_place and self._preloaded.get(op.buffer) != []]
         self._page_bytes = {op.tensor: self._bytes(op.buffer) for op in ops if isinstance(op, TileRead | TileWrite)}
         self.accessors = {tensor: tensor.lower() for tensor in self._page_bytes}
         """The name in C++ of each tensor that it moves."""
@@ -118,6 +145,9 @@ class MovementPrinter(Printer):
             for tensor in filter(None, (op.window.tensor, op.lookup.window.tensor if op.lookup else "")):
                 self.accessors[tensor] = f"tensor{self._numbers[tensor]}"
                 self._page_bytes[tensor] = str(tile_bytes(held_as(self.tensors[tensor])))
+        for each in (op for op in ops if isinstance(op, TilePreload)):
+            self.accessors.setdefault(of_next_call(each.tensor), f"next_tensor{len(self.accessors)}")
+            self._page_bytes[of_next_call(each.tensor)] = str(tile_bytes(each.precision))
         self.sent = list(dict.fromkeys(op.buffer for op in ops if isinstance(op, Multicast)))
         self.received = [port.buffer for port in program.ports if port.remote and port.buffer not in self.sent]
         self.writes = any(isinstance(op, TileWrite | Scatter) for op in ops)
@@ -150,8 +180,12 @@ class MovementPrinter(Printer):
                 return [self._transfer(op)]
             case Gather(in_place=True) | Scatter(in_place=True):
                 return [f"// The slot of {op.buffer} is the block itself, in this core's shard."]
+            case Gather(preloaded=True) if not self._preloaded[op.buffer]:
+                return [f"// The program before has filled the slot of {op.buffer}."]
             case Gather() | Scatter():
-                return [transfer(op, self, self.accessors, self._numbers)]
+                return self._unless_preloaded(op.buffer, [transfer(op, self, self.accessors, self._numbers)])
+            case TilePreload():
+                return self._preload(op)
             case ZeroPadding():
                 return [self._zero(op)]
             case SpreadRow():
@@ -159,14 +193,36 @@ class MovementPrinter(Printer):
             case Multicast():
                 size = f"{self.tiles(op.buffer)} * {self._bytes(op.buffer)}"
                 slot = f"{op.buffer}_slot"
-                return [
+                sending = [
                     f"const uint32_t {slot} = get_write_ptr({self.cb(op.buffer)});",
                     f"noc_async_write_multicast({slot}, receivers({slot}), {size}, num_dests, /*linked=*/true);",
                 ]
+                return self._unless_preloaded(op.buffer, sending)
             case NocBarrier():
                 return _BARRIERS[op.kind]
         assert isinstance(op, Wait | Signal)
         return self._handshake(op)
+
+    def _unless_preloaded(self, buffer: str, lines: list[str]) -> list[str]:
+        if (counters := self._preloaded.get(buffer)) is None:
+            return lines
+        return [f"if ({' + '.join(counters)} > 0) {{  // the first block is preloaded", *indented(lines), "}"]
+
+    def _preload(self, op: TilePreload) -> list[str]:
+        check_names([op.buffer], ())
+        own, size = f"next_{op.buffer}", tile_bytes(op.precision)
+        reading = f"{self.helper('read_slot', _READ_SLOT)}<{op.pitch}, {op.slot[1]}, {size}>"
+        tensor = self.accessors[of_next_call(op.tensor)]
+        lines = [f"{reading}({tensor}, {own}_slot, {own}_first, {own}_rows, {own}_cols);", *_BARRIERS["read"]]
+        if not op.fanout:
+            return lines
+        corners = ", ".join(f"{own}_{corner}_{axis}" for corner in ("start", "end") for axis in "xy")
+        span = f"(({own}_rows - 1) * {op.slot[1]} + {own}_cols) * {size}"
+        return [
+            *lines,
+            f"const uint64_t {own}_receivers = get_noc_multicast_addr({corners}, {own}_slot);",
+            f"noc_async_write_multicast({own}_slot, {own}_receivers, {span}, {own}_num_dests);",
+        ]
 
     def _handshake(self, op: Wait | Signal) -> list[str]:
         buffer = self.program.ports[op.channel].buffer
@@ -270,6 +326,10 @@ class MovementPrinter(Printer):
                 duties.append(f"reads {op.tensor.lower()}{' and multicasts it' * (op.buffer in self.sent)}")
             elif isinstance(op, TileWrite):
                 duties.append(f"writes {op.tensor.lower()}")
+            elif isinstance(op, TilePreload):
+                duties.append(f"preloads the next program's {op.buffer}")
+            elif isinstance(op, Gather) and self._preloaded.get(op.buffer) == []:
+                duties.append(f"finds {op.buffer} preloaded")
             elif isinstance(op, Gather | Scatter) and op.in_place:
                 duties.append(f"steps through {op.buffer} in place")
             elif isinstance(op, Gather | Scatter):

@@ -39,12 +39,15 @@ def circular_buffers(design: Design) -> list[Buffer]:
 
 
 def spacings(design: Design) -> dict[str, tuple[int, int]]:
-    """For each circular buffer, the tiles from one row of a slot to the next, and from one slot to the next."""
+    """For each circular buffer, the tiles from one row of a slot to the next, and from one slot to the next. A
+    pointer moves by whole tiles, so for slots that lie side by side in a flat shard it stays where it is."""
     laid, found = laid_over_shards(design.phases[0]), {}
     for buffer in circular_buffers(design):
         rows, columns = slot_tiles(buffer.shape)
         op = laid.get(buffer.name)
         found[buffer.name] = op.spacing((rows, columns)) if op else (columns, rows * columns)
+        if op and op.is_narrow((rows, columns)):
+            found[buffer.name] = found[buffer.name][0], 0
     return found
 
 

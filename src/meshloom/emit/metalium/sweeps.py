@@ -3,9 +3,10 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from meshloom.design.access import Affine
 from meshloom.design.design import Design
 from meshloom.design.engines import EngineProgram
-from meshloom.design.program import Op, leaves
+from meshloom.design.program import Op, counted, leaves
 from meshloom.design.tensix import Math
 from meshloom.design.tensix_groups import (
     ByRow,
@@ -65,6 +66,12 @@ class SweepPrinter(Printer):
         self._dst_tiles, self._arguments = design.target.dst_tiles(Precision.Fp32), arguments
         self.include_compute(*_HEADERS)
         self._swept = self._part = 1, 1
+        self._narrow = {
+            op.buffer: Affine(0, tuple((name, 1) for name in counts))
+            for op, counts in counted(program.ops, {})
+            if isinstance(op, DstSweep) and not self.spacings[op.buffer][1]
+        }
+        """For a buffer whose pointer stays at the start of a flat shard, the number of the slot across it."""
         self._cb, self._shapes = "", {name: slot_tiles(each.shape) for name, each in self.buffers.items()}
 
     def print(self) -> str:
@@ -78,19 +85,22 @@ class SweepPrinter(Printer):
         assert isinstance(op, DstSweep)
         body = "\n".join(indented(self._sweep(op)))
         masks = [mask for step in op.steps if isinstance(mask := getattr(step, "mask", step), Mask)]
-        places = [mask.block for mask in masks]
+        places = [mask.block for mask in masks] + [self._narrow.get(op.buffer, Affine())]
         places += [corner for step in op.steps if isinstance(step, Hide) for corner, *_ in step.planes(TILE, TILE)]
         counters = list(dict.fromkeys(name for each in places for name in each.unknowns if not name.startswith("$")))
         parameters = ", ".join(f"uint32_t {name}" for name in counters)
-        name = self.helper(f"make_{op.buffer}", f"inline void NAME({parameters}) {{\n{body}\n}}")
+        name = self.helper(
+            f"make_{op.buffer}" + f"_{op.piece}" * (op.pieces > 1), f"inline void NAME({parameters}) {{\n{body}\n}}"
+        )
         return [f"{name}({', '.join(counters)});"]
 
     def _pitch(self, buffer: str) -> int:
         return self.spacings[buffer][0]
 
     def _sweep(self, op: DstSweep) -> list[str]:
-        self._swept, self._cb = self._shapes[op.buffer], self.cb(op.buffer)
-        lines = [line for each in subblocks(op, self._swept, self._dst_tiles) for line in self._subblocks(op, each)]
+        slot = self._shapes[op.buffer]
+        self._swept, self._cb = op.swept(slot), self.cb(op.buffer)
+        lines = [line for each in subblocks(op, slot, self._dst_tiles) for line in self._subblocks(op, each)]
         if op.accumulate:
             lines = ["pack_reconfig_l1_acc(1);", *lines, "pack_reconfig_l1_acc(0);"]
         if op.relu:
@@ -101,8 +111,13 @@ class SweepPrinter(Printer):
     def _subblocks(self, op: DstSweep, each: Subblocks) -> list[str]:
         self._part = each.shape
         steps, packer = [self._step(step) for step in op.steps], self._packer(op)
-        outer = steps[0] if op.prepares_once else _StepLines([], [])
-        making = outer.work or [line for step in steps for part in step for line in part]
+        outer, making = _StepLines([], []), [line for step in steps for part in step for line in part]
+        if op.prepares_once(self._shapes):
+            vectors = {
+                own.prepare[0]: None for step, own in zip(op.steps, steps, strict=True) if isinstance(step, Vector)
+            }
+            outer = steps[0]._replace(prepare=[*steps[0].prepare, *vectors])
+            making = [line for step in steps for line in step.work]
         block = ["tile_regs_acquire();", *making, "tile_regs_commit();", "tile_regs_wait();", *packer.work]
         block.append("tile_regs_release();")
         for counter, starts in (("col", each.columns), ("row", each.rows)):
@@ -113,15 +128,16 @@ class SweepPrinter(Printer):
         (height, width), (rows, columns), cb = self._part, self._swept, self._cb
         if op.flatten:
             self.include_compute("pack_untilize")
-            plane = op.plane // TILE or columns
-            place = f"(col / {plane} * {rows} + row) * 32 * {plane} + col % {plane}"
-            sides, first = (
-                f"<{width}, {plane}>",
-                f"({place if plane < columns else f'row * 32 * {plane} + col'}) / {width}",
-            )
+            plane = op.plane // TILE or self._pitch(op.buffer)
+            place = f"row * 32 * {plane} + col"
+            if plane < columns:
+                place = f"(col / {plane} * {rows} + row) * 32 * {plane} + col % {plane}"
+            elif op.buffer in self._narrow:
+                place += f" + ({self.address(self._narrow[op.buffer])}) * {columns}"
+            sides, first = f"<{width}, {plane}>", f"({place}) / {width}"
             packing = f"pack_untilize_dest{sides}({cb}, {height}, {first});"
             return _StepLines([f"pack_untilize_dest_init{sides}({cb});"], [packing], [f"pack_untilize_uninit({cb});"])
-        tile = self._tile(self._pitch(op.buffer), 1)
+        tile = self._tile(self._pitch(op.buffer), 1) + f" + {op.piece * columns}" * bool(op.piece)
         packing = f"pack_tile</*out_of_order_output=*/true>(t, {cb}, {tile});"
         last = [step.buffer for step in op.steps if isinstance(step, Unpack) and step.mode == "tilize"][-1:]
         return _StepLines([], self._each(packing), [f"tilize_uninit({self.cb(each)}, {cb});" for each in last])
@@ -221,6 +237,7 @@ class SweepPrinter(Printer):
         if length > 1:
             header, prepare, call = vector.calls(step.op, [own, spare], own)
             self.include_compute(header)
+            self._define(call)
             lines += [
                 prepare,
                 *for_loop("k", length - 1, [f"copy_tile({cb}, {tile.replace('K', 'k')}, {spare});", call]),

@@ -1,6 +1,6 @@
 """The Metalium calls behind each operation of the vector unit."""
 
-from meshloom.design.tensix_groups import FloatImmediate
+from meshloom.design.tensix_groups import EXTREMES, FloatImmediate
 
 _UNARY = {
     "fneg": ("eltwise_unary/negative", "negative"),
@@ -63,6 +63,24 @@ OWN = {
                     const sfpi::vInt b = sfpi::as<sfpi::vInt>(y + shift) - zero;
                     const sfpi::vInt bits = Op == '&' ? a & b : Op == '|' ? a | b : a ^ b;
                     sfpi::dst_reg[result * 32] = sfpi::as<sfpi::vFloat>(bits + zero) - shift;
+                    sfpi::dst_reg++;
+                }
+            };
+            _llk_math_eltwise_unary_sfpu_params_(on_face, 0);
+        #endif
+        }
+    """,
+    "extreme_tile": """
+        // The largest, or the least, of several tiles in DST. The running value stays in the vector unit.
+        template <bool Largest, typename... Tiles>
+        void NAME([[maybe_unused]] uint32_t result, [[maybe_unused]] uint32_t first, [[maybe_unused]] Tiles... rest) {
+        #ifdef TRISC_MATH
+            const auto on_face = [=] {
+                for (uint32_t vector = 0; vector < 8; ++vector) {
+                    sfpi::vFloat kept = sfpi::dst_reg[first * 32];
+                    const auto take = [&](sfpi::vFloat x) { kept = Largest ? sfpi::max(kept, x) : sfpi::min(kept, x); };
+                    (take(sfpi::dst_reg[rest * 32]), ...);
+                    sfpi::dst_reg[result * 32] = kept;
                     sfpi::dst_reg++;
                 }
             };
@@ -146,9 +164,11 @@ def calls(op: str, operands: list[str | FloatImmediate], result: str) -> tuple[s
         return "eltwise_unary/fill", OWN_INIT, f"bitwise_tile<'{_BITWISE[op]}'>({arguments});"
     if op == "fselect":
         return "eltwise_unary/where", "where_tile_init();", f"where_tile<DataFormat::Float32>({arguments});"
-    extreme = op in ("fmin", "fmax")
-    name = f"binary_{op[1:]}" if extreme else f"{op[1:].replace('pow', 'power')}_binary"
-    return "binary_max_min" if extreme else "eltwise_binary_sfpu", f"{name}_tile_init();", f"{name}_tile({arguments});"
+    if op in EXTREMES:
+        tiles = ", ".join(map(str, (result, *operands)))
+        return "eltwise_unary/fill", OWN_INIT, f"extreme_tile</*Largest=*/{str(op == 'fmax').lower()}>({tiles});"
+    name = f"{op[1:].replace('pow', 'power')}_binary"
+    return "eltwise_binary_sfpu", f"{name}_tile_init();", f"{name}_tile({arguments});"
 
 
 def _with_immediate(op: str, value: FloatImmediate, first: bool, result: str) -> tuple[str, str, str]:

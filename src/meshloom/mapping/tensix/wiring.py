@@ -106,9 +106,7 @@ class CoreWiring:
             for unit in ends:
                 self._channels[unit][name] = len(builder.channels)
             builder.channels.append(Channel(name + place, writer, tuple(readers), (), 0, token, credit))
-        xs, ys = [self.cores[unit].x for unit in receivers], [self.cores[unit].y for unit in receivers]
-        near, far = (min(xs), min(ys)), (max(xs), max(ys))
-        return Fanout(*((far, near) if noc else (near, far)), len(receivers))
+        return fanout_to([self.cores[unit][:2] for unit in receivers], len(receivers), noc)
 
     def net(self, name: str, root: int, leaves: Iterable[int], noc: int, join: bool = False) -> int:
         """Fixed routes from one place form a tree. Those into one place are the other NOC's tree, backwards."""
@@ -126,6 +124,13 @@ class CoreWiring:
 
     def finish(self, schedule: Schedule) -> Phase:
         return replace(self.builder.finish(schedule), router="noc-fixed")
+
+
+def fanout_to(places: Sequence[Pair], receivers: int, noc: int) -> Fanout:
+    """The least rectangle round these cores."""
+    xs, ys = zip(*places, strict=True)
+    near, far = (min(xs), min(ys)), (max(xs), max(ys))
+    return Fanout(*((far, near) if noc else (near, far)), receivers)
 
 
 def _place(core: TeamCore) -> str:

@@ -18,6 +18,7 @@ from meshloom.ir.workload import Options, Workload
 from meshloom.target.families import AnyTarget
 
 if TYPE_CHECKING:
+    from meshloom.pipeline.graphs.parts import MappedPart, PartMapper, PartRequest
     from meshloom.transform.lowering import CalleeForm
 
 FamilyTarget = TypeVar("FamilyTarget", bound=AnyTarget)
@@ -73,6 +74,10 @@ class Family(ABC, Generic[FamilyTarget]):
     def place(self, graph: Graph, options: Options) -> Rewrite | None:
         """What the parts of a graph of fused groups must agree on before they are mapped."""
         return None
+
+    def preloading(self, graph: Graph, requests: "list[PartRequest]", mapper: "PartMapper") -> "list[MappedPart]":
+        """The parts of a model's calls, if they can themselves load weights for one another; or none."""
+        return []
 
     def arithmetic(self, workload: Workload, options: Options) -> Arithmetic:
         """How the chip rounds in any right design for the workload."""

@@ -16,6 +16,7 @@ from meshloom.pipeline.families import Family
 from meshloom.target.tensix import FACE, PASSES, Tensix, tiles
 
 if TYPE_CHECKING:
+    from meshloom.pipeline.graphs.parts import MappedPart, PartMapper, PartRequest
     from meshloom.transform.lowering import CalleeForm
 
 _NARROW = {Precision.Bf16, Precision.Bfp8, Precision.Bfp4}
@@ -88,6 +89,11 @@ class TensixFamily(Family[Tensix]):
             return alone and isinstance(call.callee, Graph) and bool(_plain_product(call.callee))
 
         return place(graph, self.target, not options.no_fuse, stands_alone)
+
+    def preloading(self, graph: Graph, requests: "list[PartRequest]", mapper: "PartMapper") -> "list[MappedPart]":
+        from meshloom.pipeline.families.tensix_preloads import preloading
+
+        return preloading(graph, requests, mapper, self.target)
 
     def estimate(self, design: Design) -> Estimate:
         from meshloom.cost import tensix

@@ -125,6 +125,7 @@ class _GraphMapper:
         self.for_others = general if graph.macs else self.for_products
         self.is_free = self.for_products == general
         alone = options.chips > 1 or options.no_fuse or options.minimize != "time" or graph.independent
+        self.preloads = is_model and not alone
         self.is_model = is_model and isinstance(target, Rdu) and self.is_free and not alone and not options.reserved
         self.graph, self.apart = self._streamlined(graph) if self.is_model else (graph, Apart())
         self.suspects: set[tuple[int, ...]] = set()
@@ -184,6 +185,9 @@ class _GraphMapper:
         plain = [
             self._request(call, tiers, bool(group.macs)) for call, group in zip(graph.calls, groups.nodes, strict=True)
         ]
+        declined = (*self.unsharded, *fused.declined)
+        if self.preloads and (parts := self.chip.preloading(graph, plain, self.mapper)):
+            return MappedGraph((*self.prepared, *rewrites), declined, graph.calls, groups.calls, parts)
         requests, beside, shared = self._arranged(graph, groups.calls, plain)
         self.mapper.prepare(request for at, request in enumerate(requests) if at not in beside)
         refused = {
@@ -196,7 +200,6 @@ class _GraphMapper:
             self.suspects |= refused
             return self.mapped()
         parts = [beside.get(at) or self.mapper.required(request) for at, request in enumerate(requests)]
-        declined = (*self.unsharded, *fused.declined)
         mapped = MappedGraph((*self.prepared, *rewrites), declined, graph.calls, groups.calls, parts, shared)
         if not self.is_model or not isinstance(self.target, Rdu):
             return mapped

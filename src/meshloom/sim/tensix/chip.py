@@ -15,10 +15,12 @@ from meshloom.errors import BadInput, CheckFailed
 from meshloom.ir.formats import Array, carrier
 from meshloom.ir.gemm import Gemm
 from meshloom.ir.rounding import ceil_div
+from meshloom.ir.tensor import Tensor
 from meshloom.sim.engine import Process
 from meshloom.sim.machine import Machine
 from meshloom.sim.memory import rubbish
 from meshloom.sim.tensix.noc import Nocs
+from meshloom.sim.tensix.preloads import handover
 from meshloom.target.tensix import NETWORKS, TILE, Tensix, tile_bytes, tiles
 
 
@@ -26,6 +28,18 @@ def tiles_transposed(block: Array) -> Array:
     """Each tile transposed in its place."""
     rows, columns = block.shape
     return block.reshape(rows // TILE, TILE, columns // TILE, TILE).transpose(0, 3, 2, 1).reshape(rows, columns)
+
+
+def page_elements(touched: Array, tensor: Tensor) -> tuple[Array, Array]:
+    """The addresses of the elements of a block of pages, and which are not padding."""
+    assert tensor.paging
+    height, width = tensor.paging
+    pages = touched.repeat(TILE, axis=0).repeat(TILE, axis=1)
+    down, across = np.divmod(pages, tiles(width))
+    matrices, down = np.divmod(down, tiles(height))
+    rows = down * TILE + np.arange(pages.shape[0])[:, None] % TILE
+    columns = across * TILE + np.arange(pages.shape[1]) % TILE
+    return (matrices * height + rows) * width + columns, (rows < height) & (columns < width)
 
 
 def _operands(machine: Machine) -> dict[str, Array]:
@@ -73,6 +87,10 @@ class Chip:
                 (buffer.depth * buffer.shape[0], buffer.shape[1]), carrier(buffer.precision)
             )
             data[...] = rubbish(data)
+            if loaded := handover(self.machine).finds.get((self.sites[unit], buffer.name)):
+                addresses, real = page_elements(loaded.pages, self.declared[loaded.tensor])
+                values = self.machine.state.tensors[loaded.tensor].take(addresses, mode="clip")
+                np.copyto(data[: len(real), : real.shape[1]], values, where=real)
         return self._circular[unit, buffer.name]
 
     def pointer(self, process: Process, buffer: Buffer, writing: bool) -> int:

@@ -6,13 +6,14 @@ from math import prod
 
 import numpy as np
 
-from meshloom.design.events import HOPS
+from meshloom.design.events import HOPS, dram_bytes
 from meshloom.design.tensix import (
     Movement,
     Multicast,
     NocBarrier,
     SpreadRow,
     TensixOp,
+    TilePreload,
     TileRead,
     TileWrite,
     ZeroPadding,
@@ -25,6 +26,7 @@ from meshloom.sim.engine import Coroutine, Process
 from meshloom.sim.memory import rubbish
 from meshloom.sim.tensix.arithmetic import TF32_BITS, truncated
 from meshloom.sim.tensix.chip import Chip, tiles_transposed
+from meshloom.sim.tensix.preloads import LoadedPages, handover
 from meshloom.sim.tensix.windows import Windows
 from meshloom.target.tensix import NETWORKS, TILE, tile_bytes, tiles
 
@@ -54,6 +56,8 @@ class MovementEngine:
         self.chip, self.process, self.opening, self.target = chip, process, opening, chip.target
         self.reads, self.writes = Transfers(), Transfers()
         self.acknowledged = 0.0
+        self._begun, self._found = set[str](), set[str]()
+        """The preloaded buffers that have had their first block, and those whose present block that is."""
         self.windows = Windows(chip, process, opening.noc)
         process.counters.update(opening.arguments)
 
@@ -62,7 +66,14 @@ class MovementEngine:
         match op:
             case TileRead() | TileWrite():
                 self._transfer(op)
+            case TilePreload():
+                yield from self._preload(op)
+            case Gather(preloaded=True) if op.buffer not in self._begun:
+                self._begun.add(op.buffer)
+                self._found.add(op.buffer)
+                self.reads.add(self.windows.found(op), 0.0)
             case Gather() | Scatter():
+                self._found.discard(op.buffer)
                 effect, busy, done = self.windows.start(op)
                 yield from process.work(busy)
                 (self.reads if isinstance(op, Gather) else self.writes).add(effect, done)
@@ -118,20 +129,39 @@ class MovementEngine:
             self.acknowledged = done + self.target.dram.latency * in_dram
 
     def _multicast(self, op: Multicast) -> None:
-        chip, process, noc = self.chip, self.process, self.target.noc
+        chip, process = self.chip, self.process
         buffer, source = chip.machine.buffers[op.buffer], chip.slot(process, op.buffer, writing=True)
         top = chip.pointer(process, buffer, writing=True)
         receivers = chip.machine.shared((process.index, "receivers"), self._receivers)
-        size = source.size // TILE**2 * tile_bytes(buffer.precision)
-        done = process.clock.now + noc.multicast_cycles + size / noc.bytes_per_cycle
-        chip.used(op.buffer, source.size)
-        chip.used(op.buffer, source.size * len(receivers), writes=True)
-        sender, *sites = (chip.sites[unit] for unit in (process.stage.units[0], *receivers))
-        chip.events.counts[HOPS] += size * chip.nocs.switches(sender, sites, self.opening.noc)
-        for unit in receivers:
+        size = source.size // TILE**2 * tile_bytes(buffer.precision) * (op.buffer not in self._found)
+        done = process.clock.now + self._sent(size, [chip.sites[unit] for unit in receivers])
+        self.writes.add(lambda: None, done)
+        for unit in receivers if size or not chip.machine.has_preloads else ():
             self.writes.add(
                 partial(np.copyto, chip.circular_buffer(unit, buffer)[top : top + len(source)], source), done
             )
+
+    def _sent(self, size: int, sites: list[int]) -> float:
+        """Counts a multicast, and gives its cycles."""
+        chip = self.chip
+        chip.events.touched(size, False)
+        chip.events.touched(size * len(sites), True)
+        chip.events.counts[HOPS] += size * chip.nocs.switches(self.windows.site, sites, self.opening.noc)
+        return self.target.multicast_cycles(size)
+
+    def _preload(self, op: TilePreload) -> Coroutine:
+        chip, target, process, noc, site = self.chip, self.target, self.process, self.opening.noc, self.windows.site
+        pages = op.first + np.add.outer(np.arange(op.shape[0]) * op.pitch, np.arange(op.shape[1]))
+        size, now = pages.size * tile_bytes(op.precision), process.clock.now
+        chip.events.touched(size, True)
+        chip.events.counts[HOPS] += size * chip.nocs.mean(site, chip.nocs.banks, noc, False)
+        chip.events.counts[dram_bytes(target.dram.tier)] += size
+        reading = max(pages.size * target.transfer_cycles(op.precision), chip.through_dram(size, noc, False) - now)
+        others = [each for each in op.fanout.sites(target.mesh.cols, noc) if each != site] if op.fanout else []
+        if op.fanout and len(others) != op.fanout.num_dests:
+            raise CheckFailed(f"deadlock: {process.stage.name} waits for {op.fanout.num_dests} answers to a preload")
+        yield from process.work(reading + target.dram.latency + (self._sent(size, others) if others else 0))
+        handover(chip.machine).leaves |= {(each, op.buffer): LoadedPages(op.tensor, pages) for each in (site, *others)}
 
     def _receivers(self) -> list[int]:
         """The cores in the fanout's rectangle, which runs the way of the NOC and wraps round the chip."""

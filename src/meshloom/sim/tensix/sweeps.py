@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -73,6 +73,7 @@ def sweep(op: DstSweep, chip: Chip, process: Process, settings: Math) -> list[tu
     """Gives, for each shape of subblock, their number and the cycles to prepare, to make one and to pack it."""
     target, buffers = chip.target, chip.machine.buffers
     slot, precision = chip.slot(process, op.buffer, writing=True), buffers[op.buffer].precision
+    slot = np.hsplit(slot, op.pieces)[op.piece]
     dst = _DstRegisters(chip, process, settings, slot.shape)
     for step in op.steps:
         if step.register + isinstance(step, Reduce) >= target.dst_tiles(settings.accumulator):
@@ -122,7 +123,7 @@ def _count(op: DstSweep, chip: Chip, shape: tuple[int, ...], parts: tuple[Subblo
                 chip.used(buffer, buffers[buffer].words)
                 chip.events.worked(name, buffers[buffer].words)
             case Vector(name):
-                chip.events.worked(name, rows * columns)
+                chip.events.worked(name, rows * columns * step.operations)
     chip.used(op.buffer, rows * columns, writes=True)
     chip.used(op.buffer, rows * columns * op.accumulate)
 
@@ -151,7 +152,7 @@ class _DstRegisters:
                 return self.registers[dividend] * (np.float32(1) / self._number(divisor))
             case Vector(op, _, operands):
                 values = (self.registers[each] if isinstance(each, int) else self._number(each) for each in operands)
-                return np.asarray(_VECTOR[op](*values))
+                return np.asarray(reduce(_VECTOR[op], values) if step.is_extreme else _VECTOR[op](*values))
             case Mask():
                 return self._masked(own, step)
             case Hide():

@@ -8,7 +8,7 @@ import numpy as np
 
 from meshloom.design.tensix_groups import CACHE_LINES, LINE_BYTES, STORED_EXACT, Gather, GroupSchedule, Scatter
 from meshloom.design.tensix_rates import fill_cycles
-from meshloom.design.tensix_storage import PAGE_ELEMENTS, element_bytes, pages
+from meshloom.design.tensix_storage import PAGE_ELEMENTS, element_bytes, pages, slot_tiles
 from meshloom.errors import BadInput, CheckFailed
 from meshloom.ir.formats import Array
 from meshloom.ir.layout import Layout
@@ -16,7 +16,7 @@ from meshloom.ir.rounding import ceil_div
 from meshloom.ir.tensor import Tensor
 from meshloom.sim.engine import Process
 from meshloom.sim.tensix.arithmetic import truncated
-from meshloom.sim.tensix.chip import Chip
+from meshloom.sim.tensix.chip import Chip, page_elements
 from meshloom.sim.tensix.sweeps import as_tiles, from_planes
 from meshloom.target.tensix import TILE, tile_bytes, tiles
 
@@ -30,13 +30,22 @@ class Started(NamedTuple):
 
 
 class Windows:
-    """One engine's. `_tags` says which line each place of its cache holds, and `_free_at` when its runs will have
+    """One engine's. `_tags` says which line each place of its cache holds, and `_free_at` when its transfers will have
     passed its link."""
 
     def __init__(self, chip: Chip, process: Process, noc: int) -> None:
         self.chip, self.process, self.noc, self.target = chip, process, noc, chip.target
         self.site = chip.machine.phase.units[process.stage.units[0]].site
         self._tags, self._free_at = np.full(CACHE_LINES, -1), 0.0
+
+    def found(self, op: Gather) -> Callable[[], object]:
+        """What a preloaded block's arrival does. A call that runs alone finds the block in place."""
+        slot, tensor = self.chip.slot(self.process, op.buffer, writing=True), self.chip.declared[op.window.tensor]
+        touched, _ = self._addresses(op, op.window, *slot_tiles(slot.shape))
+        memory = self.chip.machine.state.tensors[tensor.name]
+        if self.chip.machine.has_preloads or not touched.size:
+            return lambda: None
+        return partial(self._gather, op, slot, memory, *page_elements(touched, tensor))
 
     def start(self, op: Gather | Scatter) -> Started:
         slot = self.chip.slot(self.process, op.buffer, writing=isinstance(op, Gather))
@@ -63,7 +72,7 @@ class Windows:
         self._count(op, tensor, addresses.size * op.pitch // min(op.plane, op.run) if op.plane else addresses.size)
         more, done = self._timed(op, tensor, addresses, real)
         if tensor.paging:
-            addresses, real = _elements(addresses, tensor)
+            addresses, real = page_elements(addresses, tensor)
         memory = self.chip.machine.state.tensors[tensor.name]
         move = partial(self._gather, op) if isinstance(op, Gather) else partial(self._scatter, op)
         return Started(partial(move, slot, memory, addresses, real), busy + more, busy + done)
@@ -78,9 +87,10 @@ class Windows:
         if own.max() >= tensor.shard or (op.grain == "tiles") != bool(tensor.paging):
             raise CheckFailed(f"{self.process.stage.name} lays {op.buffer} over what is no shard of {tensor.name}")
         if tensor.paging:
-            addresses, real = _elements(self.site * tensor.shard + own, tensor)
+            addresses, real = page_elements(self.site * tensor.shard + own, tensor)
         else:
-            addresses = (self.site * tensor.shard + first) * PAGE_ELEMENTS + np.arange(slot.size).reshape(slot.shape)
+            start = self.site * tensor.shard * PAGE_ELEMENTS + first * (PAGE_ELEMENTS if pitch == columns else TILE)
+            addresses = start + np.add.outer(np.arange(len(slot)) * pitch * TILE, np.arange(slot.shape[1]))
             real = np.ones(slot.shape, bool)
         memory, real = self.chip.machine.state.tensors[tensor.name], real & (addresses < tensor.size)
         if isinstance(op, Scatter):
@@ -148,7 +158,7 @@ class Windows:
         moved = addresses[real]
         if op.grain == "tiles":
             precision = self.chip.machine.buffers[op.buffer].precision
-            own = now + moved.size * target.transfer_cycles(precision)
+            own = self._free_at = max(now, self._free_at) + moved.size * target.transfer_cycles(precision)
             return 0.0, max(own, self._passed(tensor, moved, tile_bytes(precision), writes)) + latency
         runs, width = self._runs(op, addresses), element_bytes(tensor)
         if op.grain == "runs":
@@ -215,18 +225,6 @@ class Windows:
         """The runs that a block's rows fall into: each goes along the innermost digit of the columns."""
         rows, columns = addresses.shape
         return int(rows * ceil_div(columns, op.run))
-
-
-def _elements(touched: Array, tensor: Tensor) -> tuple[Array, Array]:
-    """The addresses of the elements of a block of pages, and which are not padding."""
-    assert tensor.paging
-    height, width = tensor.paging
-    pages = touched.repeat(TILE, axis=0).repeat(TILE, axis=1)
-    down, across = np.divmod(pages, tiles(width))
-    matrices, down = np.divmod(down, tiles(height))
-    rows = down * TILE + np.arange(pages.shape[0])[:, None] % TILE
-    columns = across * TILE + np.arange(pages.shape[1]) % TILE
-    return (matrices * height + rows) * width + columns, (rows < height) & (columns < width)
 
 
 def _byte(values: Array, byte: int | None) -> Array:

@@ -2,6 +2,7 @@
 
 from meshloom.design.design import Design
 from meshloom.design.engines import buffer_bytes
+from meshloom.design.tensix_arena import preloaded_places
 from meshloom.design.tensix_storage import offsets, shard_bytes, zeroed
 from meshloom.ir.collective import Collective
 from meshloom.ir.graph import Graph
@@ -9,6 +10,7 @@ from meshloom.ir.precision import Precision
 from meshloom.target.tensix import Tensix, tile_bytes
 from meshloom.verify.findings import require
 from meshloom.verify.operations import uses_of
+from meshloom.verify.tensix.preloads import check_preloaded
 
 
 def check_pages(design: Design, target: Tensix) -> None:
@@ -18,7 +20,9 @@ def check_pages(design: Design, target: Tensix) -> None:
     tensors, starts = graph.tensors_by_name, offsets(graph)
     places = {name: range(start, start + shard_bytes(tensors[name])) for name, start in starts.items()}
     page = tile_bytes(Precision.Bf16)
-    arena = -(-max((each.stop for each in places.values()), default=0) // page) * page
+    early, taken = preloaded_places(design), list[list[range]]()
+    ends = (each.stop for found in (places, *early) for each in found.values())
+    arena = -(-max(ends, default=0) // page) * page
     waiting = uses_of(graph)
     users, live = waiting.copy(), set[str]()
     unset = zeroed(graph)
@@ -52,5 +56,7 @@ def check_pages(design: Design, target: Tensix) -> None:
             not touched or needed + arena <= target.core.l1_bytes,
             f"the buffers of '{call.name}' reach the tensors in L1",
         )
+        taken.append([places[name] for name in live])
         waiting.subtract({*bound.values()})
         live = {name for name in live if waiting[name]}
+    check_preloaded(design, early, taken)

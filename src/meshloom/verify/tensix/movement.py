@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from meshloom.design.engines import EngineProgram
 from meshloom.design.program import Op, Signal, Wait
-from meshloom.design.tensix import Multicast, NocBarrier, SpreadRow, TileRead, TileWrite, ZeroPadding
+from meshloom.design.tensix import Multicast, NocBarrier, SpreadRow, TilePreload, TileRead, TileWrite, ZeroPadding
 from meshloom.design.tensix_groups import Gather, Scatter
 from meshloom.verify.findings import Refuted, require
 from meshloom.verify.iteration_domain import Domain, flatten
@@ -68,6 +68,10 @@ def check_movement(program: EngineProgram) -> dict[str, SlotStream]:
             for stream in streams.values():
                 if stream.loops == domain:
                     stream.state = _AFTER_BARRIER[op.kind].get(stream.state, stream.state)
+            continue
+        if isinstance(op, TilePreload):
+            require(not domain, f"preloads buffer '{op.buffer}' in a loop")
+            unsettled = True
             continue
         buffer, action = _action(op, program)
         stream = streams.setdefault(buffer, SlotStream(domain))

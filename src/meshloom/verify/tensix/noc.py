@@ -6,10 +6,13 @@ from itertools import product
 from meshloom.design.design import Channel
 from meshloom.design.engines import EnginePort
 from meshloom.design.netlist import Net
-from meshloom.design.tensix import Movement
+from meshloom.design.tensix import Movement, TilePreload
 from meshloom.target.tensix import NETWORKS
 from meshloom.verify.findings import Refuted, require
 from meshloom.verify.tensix.cores import Subject, opening
+
+PRELOAD_ARGUMENTS = 10
+"""Two addresses, a first page, a shape and a rectangle."""
 
 Joined = set[tuple[int, int, str, bool]]
 """For each leaf of each net: the root's unit, the leaf's, the network, and whether it leads to the root."""
@@ -64,6 +67,7 @@ def _check_arguments(subject: Subject, senders: dict[int, int]) -> None:
             arguments = (
                 len(subject.design.tensors) - bool(subject.extents) + len(op.arguments) + (5 if op.fanout else 2)
             )
+            arguments += PRELOAD_ARGUMENTS * sum(isinstance(each, TilePreload) for each in stage.program)
             require(arguments <= subject.target.core.runtime_args, f"stage '{stage.name}' has too many arguments")
 
 

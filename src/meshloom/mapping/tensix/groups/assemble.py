@@ -1,19 +1,21 @@
 """Lays a group's plan out on the chip, and gives each engine its part of the program."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache, partial
 from typing import Literal
 
 from msgspec.structs import replace
 
+from meshloom.cost.tensix.overlap import batched
 from meshloom.design.design import Phase
 from meshloom.design.program import Loop, Op, leaves
 from meshloom.design.tensix import Fanout, Math, Movement, NocBarrier
 from meshloom.design.tensix_groups import CACHE_TILES, DstSweep, Gather, GroupSchedule, Hide, Scatter, Unpack, cache_of
 from meshloom.ir.precision import Precision
+from meshloom.mapping.tensix.groups.couriers import FirstBlock
 from meshloom.mapping.tensix.groups.lowering import first_of
-from meshloom.mapping.tensix.groups.search import GroupPlan
-from meshloom.mapping.tensix.wiring import CoreWiring, pop, push, receiving, reserve, sending, wait
+from meshloom.mapping.tensix.groups.plan import GroupPlan
+from meshloom.mapping.tensix.wiring import CoreWiring, TeamCore, pop, push, receiving, reserve, sending, wait
 
 _PROCESSORS: tuple[Literal[0, 1], ...] = (0, 1)
 
@@ -30,8 +32,7 @@ def assemble(plan: GroupPlan) -> Phase:
     placing = {name for step in steps if isinstance(step, Hide) for each in step.origin for name in each.unknowns}
     movement = cache(lambda processor, receives: _movement(plan, processor, receives))
     for unit, (core, engines) in enumerate(zip(wiring.cores, wiring.engines, strict=True)):
-        parts = sharing.parts(core)
-        firsts = {first_of(each): lowering.first(each, parts[each], plan.counts[each]) for each in lowering.divisible}
+        firsts = _firsts(plan, core)
         math = Math(
             plan.priced.pricing.fidelity, Precision.Fp32, tuple(each for each in firsts.items() if each[0] in placing)
         )
@@ -48,14 +49,31 @@ def assemble(plan: GroupPlan) -> Phase:
     return wiring.finish(schedule)
 
 
+def first_blocks(plan: GroupPlan) -> Iterator[FirstBlock]:
+    """Those that the plan leaves to its courier."""
+    lowering, target = plan.priced.lowering, plan.priced.lowering.terms.target
+    for name, engine in plan.preloaded.items():
+        op, precision = plan.priced.transfers[name], lowering.writer.buffers[name].precision
+        assert isinstance(op, Gather)
+        for line in plan.sharing.lines(plan.sharing.along_row(op), target):
+            values = dict.fromkeys(lowering.writer.loops, 0) | _firsts(plan, line[0])
+            origin, sites = (each.at(values) for each in op.origin), (at.y * target.mesh.cols + at.x for at in line)
+            yield FirstBlock(op, precision, plan.shapes[name], tuple(origin), tuple(sites), engine)
+
+
+def _firsts(plan: GroupPlan, core: TeamCore) -> dict[str, int]:
+    lowering, parts = plan.priced.lowering, plan.sharing.parts(core)
+    return {first_of(each): lowering.first(each, parts[each], plan.counts[each]) for each in lowering.divisible}
+
+
 def _noc(plan: GroupPlan, unit: int, processor: int) -> Literal[0, 1]:
     return _PROCESSORS[plan.reader_noc ^ (not processor) ^ (unit in plan.swapped)]
 
 
 def _add_buffers(wiring: CoreWiring, plan: GroupPlan) -> None:
-    transfers = plan.priced.transfers
+    transfers, slots = plan.priced.transfers, {move.buffer: move.slots for move in plan.moves}
     for name, buffer in plan.priced.lowering.writer.buffers.items():
-        wiring.circular_buffer(name, buffer.precision, plan.shapes[name], plan.in_place.get(name, buffer.depth))
+        wiring.circular_buffer(name, buffer.precision, plan.shapes[name], slots.get(name, buffer.depth))
         for unit, (reader, compute, writer) in enumerate(wiring.engines):
             ends = compute, compute
             if name in transfers:
@@ -85,6 +103,7 @@ def _add_multicasts(wiring: CoreWiring, plan: GroupPlan) -> tuple[dict[tuple[int
 def _movement(plan: GroupPlan, processor: int, receives: bool) -> tuple[tuple[Op, ...], set[str]]:
     """A movement engine's program, and the names that its addresses use."""
     buffers, unlanded = list(plan.priced.lowering.writer.buffers), list[Op]()
+    unfinished = batched(plan.moves, plan.feeds)
 
     def moved(op: Op, names: set[str]) -> list[Op]:
         if not isinstance(op, Gather | Scatter) or op.buffer not in names or plan.feeds[op.buffer].engine != processor:
@@ -92,18 +111,18 @@ def _movement(plan: GroupPlan, processor: int, receives: bool) -> tuple[tuple[Op
         own, handshake = buffers.index(op.buffer), buffers.index(op.buffer) + len(buffers)
         if isinstance(op, Scatter):
             return [wait(own), op, NocBarrier("flush"), pop(own)]
-        if op.buffer in plan.priced.pricing.batched and plan.feeds[op.buffer].sharers == 1:
+        if op.buffer in unfinished or (op.in_place and unlanded):
             unlanded.append(push(own))
             return [reserve(own), op]
         filling: list[Op] = [op, NocBarrier("read")]
         if plan.feeds[op.buffer].sharers > 1:
-            filling = receiving(handshake) if receives else [*filling, *sending(op.buffer, handshake)]
+            received = [*receiving(handshake), *filling[1:] * bool(unlanded)]
+            filling = received if receives else [*filling, *sending(op.buffer, handshake)]
         landed, unlanded[:] = [*unlanded], []
         return [reserve(own), *filling, *landed, push(own)]
 
     sends = not processor or any(feed.engine and feed.sharers > 1 for feed in plan.feeds.values())
-    # A result that is packed in place has a slot for every block, so the engine need not stop for it on the way.
-    late = {name for name in plan.in_place if isinstance(plan.priced.transfers[name], Scatter)}
+    late = {move.buffer for move in plan.moves if move.is_late}
     first, last = (
         _taken(plan, plan.priced.lowering.program, partial(moved, names=each))
         for each in (plan.feeds.keys() - late, late)
@@ -117,7 +136,9 @@ def _taken(plan: GroupPlan, program: Iterable[Op], own: Callable[[Op], list[Op]]
     """An engine's operations, in the loops that have any."""
     ops: list[Op] = []
     for op in program:
-        if isinstance(op, Gather | Scatter):
+        if isinstance(op, Gather) and op.buffer in plan.preloaded:
+            ops += own(replace(op, preloaded=True))
+        elif isinstance(op, Gather | Scatter):
             ops += own(replace(op, plane=plan.planes.get(op.buffer, 0), in_place=op.buffer in plan.in_place))
         elif isinstance(op, DstSweep) and op.tilizes:
             steps = (replace(s, plane=plan.planes.get(s.buffer, 0)) if isinstance(s, Unpack) else s for s in op.steps)

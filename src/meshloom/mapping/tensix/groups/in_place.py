@@ -23,7 +23,8 @@ def slots_in_shard(
     if any(len(window.axes[n]) > 1 for n in moving):
         return 0
     side, page, whole = (1, 1, pages(tensor)) if op.grain == "tiles" else (TILE, PAGE_ELEMENTS, tensor.size)
-    if op.grain == "runs" and not op.pitch == op.run == columns * TILE:
+    narrow = isinstance(op, Scatter) and op.is_narrow(slot) and [n * columns * TILE for _, n in loops] == [op.run]
+    if op.grain == "runs" and not (narrow or op.pitch == op.run == columns * TILE):
         return 0
     if isinstance(op, Scatter) and prod(window.shape[n] for n in moving) != whole:
         return 0
@@ -34,7 +35,7 @@ def slots_in_shard(
     (pitch, step), depth, repeats = op.spacing(slot), 1, False
     for counter, count in reversed(loops):
         repeats |= counter not in moves
-        if counter in moves and (repeats or moves[counter] != depth * step * page):
+        if counter in moves and (repeats or moves[counter] != depth * step * (TILE if narrow else page)):
             return 0
         depth *= 1 if repeats else count
     beside = pitch == columns or depth * columns <= pitch

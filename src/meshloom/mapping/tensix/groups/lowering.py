@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from meshloom.analysis.masks import HIDING
 from meshloom.design.access import Affine
-from meshloom.design.tensix import Pair
+from meshloom.design.tensix import Triple
 from meshloom.design.tensix_groups import (
     UNPACKED_EXACT,
     ByRow,
@@ -35,7 +35,7 @@ from meshloom.mapping.tensix.groups.dimensions import Dimensions, planned_transf
 from meshloom.mapping.tensix.groups.registers import OnlineSoftmax, RegisterAllocator, operands
 from meshloom.mapping.tensix.groups.terms import TileTerm, moving, refusal
 from meshloom.mapping.tensix.groups.windows import FLAT, SlotFrame, TransferPlan
-from meshloom.mapping.tensix.groups.writer import LoopBody, Open, ProgramWriter, sweep_of
+from meshloom.mapping.tensix.groups.writer import LoopBody, Open, ProgramWriter, sweep_of, widened
 from meshloom.target.tensix import FACE, TILE, tile_bytes
 
 _ZERO = FloatImmediate()
@@ -63,17 +63,17 @@ def divisible(registers: RegisterAllocator) -> list[int]:
 class GroupLowering:
     """`looped` are the dimensions of which a core takes several blocks. `masks` has, for a counter, the mask that may
     hide whole iterations of it. The blocks of a dimension that is `dealt` go to so many cores in turn, and those of any
-    other in runs. A product's operand that is `halved` comes in two buffers."""
+    other in runs. A product's operand that is in `pieces` comes in so many buffers: two if it is in tiles."""
 
     def __init__(
         self,
         registers: RegisterAllocator,
         looped: frozenset[int],
         dealt: Mapping[int, int],
-        halved: TileTerm | None,
+        pieces: Mapping[TileTerm, int],
         transfers: dict[object, TransferPlan],
     ) -> None:
-        self.dealt, self.halved, self.masks = dealt, halved, dict[str, Hide]()
+        self.dealt, self.pieces, self.masks = dealt, pieces, dict[str, Hide]()
         self.registers, self.terms, self.looped, self._transfers = registers, registers.terms, looped, transfers
         self.dimensions: Dimensions = registers.dimensions
         self.divisible = divisible(registers)
@@ -106,7 +106,8 @@ class GroupLowering:
                 self._tilized_on_use = reads if direct else set()
             steps, self._tilized_on_use = self._use(value, frame, 0, loops), set()
             out = self.writer.buffer("out", precision, frame, 1 + bool(scope.depth))
-            self.writer.fill(scope, replace(sweep_of(out, steps), relu=relu, ceiling=ceiling, flatten=grain == "runs"))
+            sweep = widened(sweep_of(out, steps), self.registers.limit)
+            self.writer.fill(scope, replace(sweep, relu=relu, ceiling=ceiling, flatten=grain == "runs"))
         scope.ops.append(Scatter(window, out, self._origin(moving(layout), loops), *frame, grain))
 
     def _is_row_major(self, read: TileTerm, frame: SlotFrame) -> bool:
@@ -128,7 +129,7 @@ class GroupLowering:
             return [Unpack(register, made[term, own[::-1]], "transpose")]
         if term.op == "read" or term in self.registers.kept or self._accumulates(term) or (term.over and own != frame):
             if self._is_repeated(term, own, frame, loops):
-                return [Unpack(register, self._repeated(term, own, frame, loops))]
+                return [Unpack(register, self._repeated((term,), own, loops))]
             return [self._spread(register, self._block(term, own, loops), own, frame)]
         return self._make(term, frame, register, loops)
 
@@ -150,11 +151,14 @@ class GroupLowering:
         tall = self.dimensions.extent(rows) >= MIN_REPEATS * self.terms.target.cores
         return (tall or len(self.registers.multiplied) > 2) and not inside and not spoiled
 
-    def _repeated(self, term: TileTerm, own: SlotFrame, frame: SlotFrame, loops: Open) -> str:
-        scope = self._scope(term, loops)
-        if (key := ("repeated", term, own)) not in scope.blocks:
-            row = self._block(term, own, loops)
-            steps = [self._spread(0, row, own, frame)]
+    def _repeated(self, rows: tuple[TileTerm, ...], own: SlotFrame, loops: Open) -> str:
+        """Their sum, all the way down a row of tiles."""
+        scope = self._scope(rows[0], loops)
+        if (key := ("repeated", rows, own)) not in scope.blocks:
+            row = self._block(rows[-1], own, loops)
+            steps: list[TileStep] = [
+                ByRow("fadd", 0, self._repeated(rows[:-1], own, loops) if rows[1:] else self._zeros(), row)
+            ]
             scope.blocks[key] = self.writer.made(scope, self.writer.buffers[row].precision, own, steps)
         return scope.blocks[key]
 
@@ -197,9 +201,14 @@ class GroupLowering:
         stored = all(term.op == "read" and self._natural(term, at) == at for term, at in zip(terms, own, strict=False))
         if paired := stored and frame[0] is not None and own == [(None, frame[1]), frame]:
             row, block = (self._block(term, at, loops) for term, at in zip(terms, own, strict=False))
-        steps: list[TileStep] = (
-            [ByRow("fadd", register, block, row)] if paired else self._use(terms[0], frame, register, loops)
-        )
+        alike = stored and len({(term.variables, term.stored) for term in terms[:2]}) < len(own)
+        steps: list[TileStep]
+        if paired:
+            steps = [ByRow("fadd", register, block, row)]
+        elif paired := alike and self._is_repeated(terms[0], own[0], frame, loops):
+            steps = [Unpack(register, self._repeated((terms[0], terms[1]), own[0], loops))]
+        else:
+            steps = self._use(terms[0], frame, register, loops)
         for term in terms[1 + paired :]:
             stays = not (term in self.registers.kept or self._accumulates(term))
             if stays and term.over and self.dimensions.factors(term):
@@ -264,12 +273,22 @@ class GroupLowering:
         return self.writer.root.blocks[frame]
 
     def _operand(self, term: TileTerm, frame: SlotFrame, axis: Literal[0, 1], loops: Open) -> list[str]:
-        """The buffer of a product's operand, or those of its two halves."""
-        if term is not self.halved or self._natural(term, frame) != frame:
+        """The buffer of a product's operand, or those of its two halves. Runs are made into tiles a piece at a time,
+        so that starts before the last has come."""
+        pieces, scope = self.pieces.get(term, 1), self._scope(term, loops)
+        in_runs = pieces > 1 and self._is_row_major(term, frame)
+        if pieces < 2 or self._natural(term, frame) != frame or (in_runs and not axis):
             return [self._factor(term, frame, axis, loops)]
-        scope = self._scope(term, loops)
-        names = [self._gathered(term, frame, loops, scope, (frame[axis] or 0, half)) for half in (0, 1)]
-        return [self.writer.hold(scope, name) for name in names]
+        names = (self._gathered(term, frame, loops, scope, (frame[axis] or 0, pieces, n)) for n in range(pieces))
+        if not in_runs:
+            return [self.writer.hold(scope, name) for name in names]
+        tiles = self._for_tiles(term, frame)
+        scope.ops.append(self.writer.reserve(tiles))
+        for piece, name in enumerate(names):
+            sweep = replace(sweep_of(tiles, [Unpack(0, name, "tilize")]), piece=piece, pieces=pieces)
+            scope.ops += [self.writer.wait(name), sweep, self.writer.pop(name)]
+        scope.ops.append(self.writer.push(tiles))
+        return [self.writer.hold(scope, tiles)]
 
     def _factor(self, term: TileTerm, frame: SlotFrame, axis: Literal[0, 1], loops: Open) -> str:
         """An operand of the matrix unit, in 16 bits or fewer, with zeros past the end of the summed dimension."""
@@ -310,16 +329,18 @@ class GroupLowering:
         return scope.blocks[term, frame]
 
     def _gathered(
-        self, term: TileTerm, frame: SlotFrame, loops: Open, scope: LoopBody, half: Pair | None = None
+        self, term: TileTerm, frame: SlotFrame, loops: Open, scope: LoopBody, piece: Triple | None = None
     ) -> str:
-        """A `half` has the dimension that is cut, and then 0 or 1."""
+        """A `piece` has the dimension that is cut, the number of pieces, and which of them it is."""
         assert term.layout
         transfer, stored = self._transfer(term.layout, term), term.stored or Precision.Bf16
         precision = stored if transfer.grain == "tiles" else _carrier(stored, Precision.Bf16)
-        name = self.writer.buffer("in", precision, frame, 1 + bool(scope.depth), half[0] if half else None)
+        # A piece of runs is soon made into tiles, and is fetched again while the others are.
+        depth = 1 + bool(scope.depth and not (piece and transfer.grain == "runs"))
+        name = self.writer.buffer("in", precision, frame, depth, *(piece or ())[:2])
         origin = list(self._origin(term.variables, loops))
-        if half:
-            origin[half[0]] = origin[half[0]].times(2).shifted(half[1])
+        if piece:
+            origin[piece[0]] = origin[piece[0]].times(piece[1]).shifted(piece[2])
         gather = Gather(transfer.window, name, tuple(origin), *frame, transfer.grain)
         lookup = self.dimensions.access(term.layout, term).lookup
         scope.ops.append(replace(gather, fill=term.literal, byte=term.byte, lookup=lookup))
@@ -330,11 +351,15 @@ class GroupLowering:
         name = self._gathered(term, frame, loops, scope)
         if not self._is_row_major(term, frame):
             return self.writer.hold(scope, name)
-        whole_faces = frame[1] is not None and not self.dimensions.sizes[frame[1]] % FACE
-        blocked = term.stored and term.stored.is_block and whole_faces and term in self.registers.multiplied
-        tiles = self.writer.buffer("value", Precision.Bfp8 if blocked else Precision.Bf16, frame, 1)
+        tiles = self._for_tiles(term, frame)
         self.writer.fill_from(scope, name, sweep_of(tiles, [Unpack(0, name, "tilize")]))
         return self.writer.hold(scope, tiles)
+
+    def _for_tiles(self, term: TileTerm, frame: SlotFrame) -> str:
+        """A new buffer, for a read of runs once it is in tiles."""
+        whole_faces = frame[1] is not None and not self.dimensions.sizes[frame[1]] % FACE
+        blocked = term.stored and term.stored.is_block and whole_faces and term in self.registers.multiplied
+        return self.writer.buffer("value", Precision.Bfp8 if blocked else Precision.Bf16, frame, 1)
 
     def _accumulates(self, term: TileTerm) -> bool:
         """Whether it is a fold that takes a loop, or a sum that one is added to."""

@@ -37,6 +37,10 @@ def activation_bytes(target: Tensix) -> int:
     return target.core.l1_bytes * 5 // 8 // 2048 * 2048
 
 
+def arena_step(target: Tensix) -> int:
+    return ceil_div(activation_bytes(target), ARENA_STEPS * 2048) * 2048
+
+
 def wishes(group: Graph, target: Tensix) -> dict[str, Wish]:
     """For each tensor that the group stores. One that already has a paging keeps it, or becomes flat."""
     terms = TileTerms(group, target)
@@ -82,7 +86,11 @@ def place(graph: Graph, target: Tensix, in_l1: bool, left_alone: Callable[[Call]
                 name = bound[own]
                 tensors[name] = replace(tensors[name], paging=wish.paging, tier=target.dram.tier)
                 rows[name] = wish.row or rows.get(name, TILE)
-                if wish.reader_rows:
+                # Cores share out a product's columns too if it has few rows, and then no shard is theirs.
+                writer, reader = (
+                    2 * tiles(n) > target.cores for n in (tensors[name].size // rows[name], wish.reader_rows)
+                )
+                if wish.reader_rows and (reader or not writer):
                     rows[name] = ceil_div(tensors[name].size, wish.reader_rows)
         elif isinstance(call.callee, Collective):
             tensors |= _exchanged(call, tensors, target)
@@ -147,7 +155,7 @@ def _resident(graph: Graph, rows: Mapping[str, int], target: Tensix) -> dict[str
         kept = staying
     # The arena grows in steps, so that graphs which differ a little still have equal groups.
     end = max((starts[name] + shard_bytes(each) for name, each in kept.items()), default=0)
-    step = ceil_div(room, ARENA_STEPS * 2048) * 2048
+    step = arena_step(target)
     arena = min(room, ceil_div(end, step) * step)
     return {name: replace(each, arena=arena) for name, each in kept.items()}
 

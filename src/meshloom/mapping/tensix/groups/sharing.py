@@ -1,5 +1,6 @@
 """Ways to share a group's work among cores, and what each engine then moves."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from itertools import product
 from math import prod
@@ -79,6 +80,13 @@ class CoreSharing(NamedTuple):
         ]
         count = min(len(cores) // period, len(free) - (0 in free))
         return set(free[::-1][:: max(1, len(free) // max(count, 1))][:count]) - {0}
+
+    def lines(self, along_row: bool | None, target: Tensix) -> list[list[TeamCore]]:
+        """The cores that share each block, for a gather that is `along_row`."""
+        lines = defaultdict[object, list[TeamCore]](list)
+        for core in self.cores(target):
+            lines[core if along_row is None else (core.team, core.row if along_row else core.column)].append(core)
+        return list(lines.values())
 
     def along_row(self, gather: Gather) -> bool | None:
         """Whether a row of parts shares the gather's blocks, or else a column. None if neither does."""

@@ -3,26 +3,34 @@
 The program leaves sizes open: each loop says which dimension it is over, and each circular buffer which it holds.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from math import inf
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from meshloom.design.program import Loop, Op
-from meshloom.design.tensix_groups import DstSweep, Fill, FloatImmediate, Reduce, TileStep
+from meshloom.design.tensix_groups import EXTREMES, DstSweep, Fill, FloatImmediate, Reduce, TileStep, Unpack, Vector
 from meshloom.ir.precision import Precision
 from meshloom.mapping.tensix.groups.windows import SlotFrame
 from meshloom.mapping.tensix.wiring import pop, push, reserve, wait
 
 
 class FramedBuffer(NamedTuple):
-    """A circular buffer, whose channel has its place among the program's buffers for a number. With `halves`, its
-    slots hold half a block along that dimension."""
+    """A circular buffer, whose channel has its place among the program's buffers for a number. A slot may hold
+    only one of so many `pieces` of a block, which is `cut` along that dimension."""
 
     precision: Precision
     frame: SlotFrame
     depth: int
-    halves: int | None = None
+    cut: int | None = None
+    pieces: int = 1
+
+    def sides(self, blocks: Sequence[int]) -> tuple[int, int]:
+        """The rows and columns of tiles that a slot holds, for these blocks along each dimension."""
+        rows, columns = (1 if n is None else blocks[n] // (self.pieces if n == self.cut else 1) for n in self.frame)
+        return rows, columns
 
 
 @dataclass
@@ -48,8 +56,8 @@ class ProgramWriter:
         self.buffers: dict[str, FramedBuffer] = {}
         self.loops: dict[str, int] = {}
 
-    def buffer(self, kind: str, precision: Precision, frame: SlotFrame, depth: int, halves: int | None = None) -> str:
-        self.buffers[name := f"{kind}{len(self.buffers)}"] = FramedBuffer(precision, frame, depth, halves)
+    def buffer(self, kind: str, precision: Precision, frame: SlotFrame, depth: int, *cut: int) -> str:
+        self.buffers[name := f"{kind}{len(self.buffers)}"] = FramedBuffer(precision, frame, depth, *cut)
         return name
 
     def reserve(self, name: str) -> Op:
@@ -114,3 +122,20 @@ def sweep_of(buffer: str, steps: list[TileStep], accumulate: bool = False) -> Ds
             needed.append(step)
         used = max(used, step.register + isinstance(step, Reduce))
     return DstSweep(buffer, tuple(needed), accumulate)
+
+
+def widened(sweep: DstSweep, registers: int) -> DstSweep:
+    """A maximum or a minimum of several slots takes as many at once as DST has `registers`, and stores only once."""
+    first, *rest = sweep.steps or [None]
+    loads, ops = rest[::2], set(rest[1::2])
+    if not (isinstance(first, Unpack) and loads[1:] and ops in [{Vector(op, 0, (0, 1))} for op in EXTREMES]):
+        return sweep
+    unpacks = [each for each in loads if isinstance(each, Unpack) and each.register == 1 and not each.add]
+    if 2 * len(unpacks) != len(rest) or first.register:
+        return sweep
+    (fold,), steps = ops, list[TileStep]([first])
+    assert isinstance(fold, Vector)
+    for start in range(0, len(unpacks), registers - 1):
+        some = [replace(each, register=n) for n, each in enumerate(unpacks[start : start + registers - 1], 1)]
+        steps += [*some, replace(fold, operands=tuple(range(len(some) + 1)))]
+    return replace(sweep, steps=tuple(steps))

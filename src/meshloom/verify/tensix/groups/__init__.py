@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from meshloom.design.access import Affine
-from meshloom.design.engines import EngineProgram, laid_over_shards
+from meshloom.design.engines import EngineProgram, laid_over_shards, preloaded
 from meshloom.design.program import Loop, Op, When, leaves
 from meshloom.design.tensix import Math
 from meshloom.design.tensix_groups import (
@@ -27,7 +27,7 @@ from meshloom.verify.masks import ASSUMPTION
 from meshloom.verify.tensix.blocks import BlockStream, CountedLoops, nest
 from meshloom.verify.tensix.cores import Subject, opening
 from meshloom.verify.tensix.fidelity import check_fidelity
-from meshloom.verify.tensix.groups.blocks import BlockSpace, TermBlock, TileAxis
+from meshloom.verify.tensix.groups.blocks import BlockPieces, BlockSpace, TermBlock, TileAxis
 from meshloom.verify.tensix.groups.execution import SymbolicEngine, Traded
 from meshloom.verify.tensix.groups.in_place import check_slots, check_start
 from meshloom.verify.tensix.groups.source import GroupSource
@@ -48,6 +48,7 @@ def check_group(
     """By unit, `cores` has each buffer's flow, and `programs` the compute stage's name and program."""
     group = _GroupProof(subject)
     guarded, laid = _check_guards(subject), laid_over_shards(subject.phase)
+    early = preloaded(subject.phase)
     proved: dict[tuple[EngineProgram, CoreTransfers], SymbolicEngine] = {}
     maths = {each.units[0]: op for each in subject.phase.stages if isinstance(op := each.program[0], Math)}
     written: dict[str, list[RepeatedBox]] = {name: [] for name in group.source.stored}
@@ -58,6 +59,7 @@ def check_group(
             if (program, moves) not in proved:
                 fed, owed = group.traded(moves)
                 group.check_in_place(moves, laid, guarded)
+                group.check_preloaded(moves, early, guarded)
             for op in laid.values():
                 site = subject.phase.units[unit].site
                 require(flows[op.buffer].stage.units == (unit,), f"is sent blocks over its shard in '{op.buffer}'")
@@ -81,6 +83,8 @@ def check_group(
     findings.assume(
         "float sums are reassociated, and rounded as the matrix unit, the unpacker and the formats round them"
     )
+    if early:
+        findings.assume("the call before has loaded the first block of each preloaded buffer")
     if any(each.margins for each in proved.values()):
         findings.assume(ASSUMPTION)
     if any(not tensor.precision.is_float for tensor in subject.design.tensors):
@@ -225,20 +229,35 @@ class _GroupProof:
             ways = {type(other) for other, _ in moves if other.window.tensor == name}
             require(len(ways) == 1, f"reads and writes its shard of '{name}' in place")
 
-    def _whole(self, op: Gather | Scatter) -> tuple[Gather | Scatter, tuple[int, int] | None]:
-        """For a gather of half a block of tiles, that of the whole block, and which half it is."""
-        for axis, (dimension, side) in enumerate(zip((op.rows, op.columns), self.space.shape(op.buffer), strict=True)):
-            if isinstance(op, Gather) and op.grain == "tiles" and not op.in_place and dimension is not None:
-                origin = op.origin[dimension]
-                halves = origin.const in (0, 1) and not any(step % 2 for _, step in origin.terms)
-                if halves and 2 * side == self.space.blocks[dimension]:
-                    whole = Affine(0, tuple((name, step // 2) for name, step in origin.terms))
+    def check_preloaded(self, moves: CoreTransfers, early: dict[str, Gather], guarded: set[str]) -> None:
+        """A block that is preloaded is the first of its buffer, which lies in the arena on all cores."""
+        own = {op.buffer: (op, loops) for op, loops in moves if isinstance(op, Gather) and op.preloaded}
+        require(own.keys() == early.keys(), "has other preloaded buffers than the first core")
+        for op, loops in own.values():
+            name, schedule = op.window.tensor, self.subject.phase.schedule
+            assert isinstance(schedule, GroupSchedule)
+            plain = op.grain == "tiles" and not op.in_place and not self.tensors[name].shard
+            require(
+                plain and name not in schedule.banked, f"has '{name}' preloaded, which is not tiles spread over DRAM"
+            )
+            require(guarded.isdisjoint(dict(loops)), f"may leave out the block of '{name}' that is preloaded")
+
+    def _whole(self, op: Gather | Scatter) -> tuple[Gather | Scatter, BlockPieces | None]:
+        """For a gather of a piece of a block, that of the whole block, and which piece it is."""
+        slot = self.space.shape(op.buffer)
+        for axis, (dimension, side) in enumerate(
+            zip((op.rows, op.columns), op.block(slot) if op.pitch else slot, strict=True)
+        ):
+            if isinstance(op, Gather) and op.grain != "elements" and not op.in_place and dimension is not None and side:
+                origin, (count, rest) = op.origin[dimension], divmod(self.space.blocks[dimension], side)
+                if count > 1 and not rest and 0 <= origin.const < count and not any(n % count for _, n in origin.terms):
+                    whole = Affine(0, tuple((name, step // count) for name, step in origin.terms))
                     origins = tuple(whole if n == dimension else each for n, each in enumerate(op.origin))
-                    return replace(op, origin=origins), (axis, origin.const)
+                    return replace(op, origin=origins), BlockPieces(axis, count, range(origin.const, origin.const + 1))
         return op, None
 
     def _block(self, op: Gather | Scatter, term: int, moving: set[int]) -> TermBlock:
-        op, half = self._whole(op)
+        op, pieces = self._whole(op)
         blocks, used = self.space.blocks, [name for each in op.origin for name, _ in each.terms]
         plain = all(each.const == 0 and all(0 < step < 2**10 for _, step in each.terms) for each in op.origin)
         require(plain and len(set(used)) == len(used), f"moves buffer '{op.buffer}' from a place that is no block's")
@@ -252,18 +271,18 @@ class _GroupProof:
             tiled == sorted(each for each in moving if blocks[each]),
             f"has other dimensions in the tiles of '{op.buffer}' than are tiled",
         )
-        shape = tuple(1 if each is None else blocks[each] for each in (op.rows, op.columns))
+        shape = [1 if each is None else blocks[each] for each in (op.rows, op.columns)]
+        if pieces:
+            shape[pieces.axis] //= pieces.number
         plane, pitch = (op.plane, checked_pitch(op, shape[1] * TILE)) if op.plane else (shape[1] * TILE,) * 2
         slot = [shape[0], shape[1] * pitch // plane]
-        if half:
-            slot[half[0]] //= 2
         require([*self.space.shape(op.buffer)] == slot, f"has a slot of buffer '{op.buffer}' that is not one block")
         frame: tuple[TileAxis, TileAxis] = (
             "first" if op.rows is None else op.rows,
             "first" if op.columns is None else op.columns,
         )
         return TermBlock(
-            term, {each: op.origin[each] for each in moving}, frame, flat=plane * (op.grain == "runs"), half=half
+            term, {each: op.origin[each] for each in moving}, frame, flat=plane * (op.grain == "runs"), pieces=pieces
         )
 
     def follow(self, program: EngineProgram, fed: dict[str, Traded], owed: dict[str, Traded]) -> SymbolicEngine:

@@ -2,12 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial, reduce
 from typing import Literal, NamedTuple, cast
 
 from meshloom.design.access import Affine
 from meshloom.design.design import Buffer
 from meshloom.design.tensix_groups import (
     BF16_EXACT,
+    EXTREMES,
     IMMEDIATES,
     UNPACKED_EXACT,
     VECTOR_OPS,
@@ -34,17 +36,25 @@ TileAxis = int | Literal["all", "first"]
 """Along an axis of its tiles a block follows a dimension, is the same all the way, or means something only at first."""
 
 
+class BlockPieces(NamedTuple):
+    """A block is cut along an `axis` into a `number` of equal pieces, of which those that are `held` are there."""
+
+    axis: int
+    number: int
+    held: range
+
+
 class TermBlock(NamedTuple):
     """The values of the expression `term`, in the block number `at` of each dimension. `padding` is what lies past
-    the end along each axis, where that is known. One in row-major order has planes of `flat` columns. A `half`
-    is only the first or the second half of the block: it has the axis that is cut, and then 0 or 1."""
+    the end along each axis, where that is known. One in row-major order has planes of `flat` columns. It may be
+    only some `pieces` of the block."""
 
     term: int
     at: dict[int, Affine]
     frame: tuple[TileAxis, TileAxis] = ("all", "all")
     padding: tuple[FloatImmediate | None, FloatImmediate | None] = (None, None)
     flat: int = 0
-    half: tuple[int, int] | None = None
+    pieces: BlockPieces | None = None
 
 
 class BlockSpace(NamedTuple):
@@ -87,7 +97,8 @@ class Dst:
 
     def __init__(self, space: BlockSpace, sweep: DstSweep, limit: int, front: Callable[[str], TermBlock]) -> None:
         self.space, self.symbols, self.limit, self.front = space, space.symbols, limit, front
-        self.shape = space.shape(sweep.buffer)
+        self.shape = sweep.swept(space.shape(sweep.buffer))
+        self.sweep = sweep
         self.registers: dict[int, TermBlock | None] = defaultdict(lambda: TermBlock(self.symbols.zero, {}))
         for step in sweep.steps:
             last = step.register + isinstance(step, Reduce)
@@ -122,7 +133,8 @@ class Dst:
             case Vector(op, register, operands):
                 held = [each for each in operands if isinstance(each, int)]
                 given = [place for place, each in enumerate(operands) if isinstance(each, FloatImmediate)]
-                fits = len(operands) == VECTOR_OPS.get(op) and set(given) <= set(IMMEDIATES.get(op, ()))
+                many = op in EXTREMES and len(held) == len(operands) > 2
+                fits = (many or len(operands) == VECTOR_OPS.get(op)) and set(given) <= set(IMMEDIATES.get(op, ()))
                 require(fits and register in held, f"gives '{op}' operands that the vector unit does not take")
                 blocks = [
                     self.register(n) if isinstance(n, int) else TermBlock(symbols.literal(n), {}) for n in operands
@@ -130,7 +142,10 @@ class Dst:
                 if op == "fdiv" and isinstance(divisor := operands[1], FloatImmediate):
                     inexact = blocks[0].term not in symbols.bounds and symbols.forms[blocks[0].term][0] == "fold"
                     require(inexact and divisor.has_reciprocal, "takes a reciprocal for a division that must be exact")
-                return together(symbols.apply(op, *(each.term for each in blocks)), *blocks)
+                terms = [each.term for each in blocks]
+                return together(
+                    reduce(partial(symbols.apply, op), terms) if many else symbols.apply(op, *terms), *blocks
+                )
             case Mask():
                 return self._masked(self.register(step.register), step)
             case Hide():
@@ -168,7 +183,12 @@ class Dst:
 
     def _tilized(self, step: Unpack) -> TermBlock:
         block, (rows, columns) = self.front(step.buffer), self.space.shape(step.buffer)
-        sides = rows, self.space.blocks[side] if isinstance(side := block.frame[1], int) else columns
+        width = self.space.blocks[side] if isinstance(side := block.frame[1], int) else columns
+        own = BlockPieces(1, self.sweep.pieces, range(self.sweep.piece, self.sweep.piece + 1))
+        require(
+            block.pieces == (own if own.number > 1 else None), f"takes '{step.buffer}' for another piece of its block"
+        )
+        sides = rows, width // own.number
         require(
             block.flat == (step.plane or columns * TILE) and sides == self.shape, f"tilizes '{step.buffer}' wrongly"
         )
@@ -190,15 +210,15 @@ class Dst:
         own = self.register(step.register)
         return together(self.symbols.apply("fadd", own.term, term), own, found)
 
-    def _stored(self, buffer: str, half: tuple[int, int] | None = None) -> TermBlock:
+    def _stored(self, buffer: str, pieces: BlockPieces | None = None) -> TermBlock:
         """A slot as the unpacker takes it, which keeps only so many bits of an integer."""
         block, precision = self.front(buffer), self.space.buffers[buffer].precision
         require(not block.flat, f"takes buffer '{buffer}' for tiles while it is in row-major order")
-        require(block.half == half, f"takes buffer '{buffer}' for another part of its block than it holds")
+        require(block.pieces == pieces, f"takes buffer '{buffer}' for another part of its block than it holds")
         exact = {Precision.Fp32: UNPACKED_EXACT, Precision.Bf16: BF16_EXACT}.get(precision, 1)
         one_byte = self.symbols.forms[block.term][0] == "read" and exact > 1
         require(one_byte or self.symbols.bounds.get(block.term, 0) <= exact, f"rounds an integer in buffer '{buffer}'")
-        return block._replace(half=None)
+        return block._replace(pieces=None)
 
     def _masked(self, block: TermBlock, mask: Mask) -> TermBlock:
         side = block.frame[mask.axis]
@@ -240,13 +260,15 @@ class Dst:
         rows, columns = self.space.shape(buffer)
         if not rest:
             return self._stored(buffer), (rows, columns)
-        first, second = self._stored(buffer, (axis, 0)), self._stored(rest, (axis, 1))
+        first, second = (
+            self._stored(name, BlockPieces(axis, 2, range(n, n + 1))) for n, name in enumerate((buffer, rest))
+        )
         alike = self.space.buffers[buffer].precision is self.space.buffers[rest].precision
         require(first == second and alike, f"takes '{buffer}' and '{rest}' for halves of one block")
         return first, (rows, 2 * columns) if axis else (2 * rows, columns)
 
     def _contract(self, step: Contract) -> TermBlock:
-        own, halves_a = self.register(step.register), self.front(step.a).half is not None
+        own, halves_a = self.register(step.register), self.front(step.a).pieces is not None
         left, (rows, depth) = self._factor(step.a, 1, step.rest * halves_a)
         right, (length, columns) = self._factor(step.b, 0, step.rest * (not halves_a))
         require((depth, rows, columns) == (length, *self.shape), "multiplies slots that do not match")

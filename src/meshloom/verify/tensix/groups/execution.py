@@ -11,7 +11,7 @@ from meshloom.ir.precision import Precision
 from meshloom.target.tensix import FACE, TILE
 from meshloom.verify.findings import Refuted, Undecided, require
 from meshloom.verify.tensix.blocks import CountedLoops
-from meshloom.verify.tensix.groups.blocks import BlockSpace, Dst, TermBlock, together
+from meshloom.verify.tensix.groups.blocks import BlockPieces, BlockSpace, Dst, TermBlock, together
 from meshloom.verify.tensix.groups.induction import after
 
 MAX_GROUP_STEPS = 100_000
@@ -107,7 +107,7 @@ class SymbolicEngine:
 
     def _only(self, name: str) -> TermBlock:
         blocks = [*self.pushed[name], *[self.reserved.get(name)] * (name in self.reserved)]
-        if len(blocks) != 1 or blocks[0] is None:
+        if len(blocks) != 1 or blocks[0] is None or blocks[0].pieces:
             raise Refuted(f"carries other than one block of buffer '{name}' round a loop")
         return blocks[0]
 
@@ -146,7 +146,7 @@ class SymbolicEngine:
         wanted = self.owed[buffer].block
         require(loops == self.owed[buffer].loops, f"does not fill buffer '{buffer}' at the pace that it is written")
         require(block.term == wanted.term, f"gives buffer '{buffer}' other values than the source stores")
-        placed = block.at.items() <= wanted.at.items() and block.flat == wanted.flat
+        placed = block.at.items() <= wanted.at.items() and block.flat == wanted.flat and not block.pieces
         upright = all(own in ("all", side) for own, side in zip(block.frame, wanted.frame, strict=True))
         require(placed and upright, f"gives buffer '{buffer}' another block than is written from it")
         self.delivered.add(buffer)
@@ -166,7 +166,7 @@ class SymbolicEngine:
             require(op.relu and held_exactly, "gives the packer a ceiling that it does not take")
             block = together(symbols.apply("fmin", block.term, symbols.literal(op.ceiling)), block)
         if op.accumulate:
-            if (held := self.reserved.get(op.buffer)) is None or op.relu or held.flat:
+            if (held := self.reserved.get(op.buffer)) is None or op.relu or held.flat or held.pieces:
                 raise Refuted(f"adds to a slot of buffer '{op.buffer}' that holds nothing to add to")
             require(self.space.buffers[op.buffer].precision is Precision.Fp32, "adds up in less than fp32")
             block = together(symbols.apply("fadd", held.term, block.term), held, block)
@@ -182,7 +182,20 @@ class SymbolicEngine:
             block = TermBlock(block.term, block.at, block.frame, flat=op.plane or width)
             even = block.flat > 0 and not block.flat % TILE and not width % block.flat
             require(even, "flattens into planes that are no whole tiles, or that do not divide its block")
+        if op.pieces != 1 or op.piece:
+            block = self._with_earlier_pieces(op, block)
         self._pack(op.buffer, block)
+
+    def _with_earlier_pieces(self, op: DstSweep, block: TermBlock) -> TermBlock:
+        """Pieces are made from left to right, each by tilizing alone."""
+        alone = op.tilizes and len(op.steps) == 1 and not (op.accumulate or op.relu)
+        even = 0 <= op.piece < op.pieces and not self.space.shape(op.buffer)[1] % op.pieces
+        require(alone and even, f"makes a piece of buffer '{op.buffer}' in a way that it cannot")
+        before = block._replace(pieces=BlockPieces(1, op.pieces, range(op.piece))) if op.piece else None
+        require(self.reserved.get(op.buffer) == before, f"puts pieces of different blocks in buffer '{op.buffer}'")
+        return block._replace(
+            pieces=BlockPieces(1, op.pieces, range(op.piece + 1)) if op.piece + 1 < op.pieces else None
+        )
 
     def _pack(self, buffer: str, block: TermBlock) -> None:
         require(buffer in self.reserved, f"packs into buffer '{buffer}' without reserving it")

@@ -18,7 +18,10 @@ def check_slots(op: Gather | Scatter, loops: CountedLoops, tensor: Tensor | None
     assert tensor
     moving = [axis for axis in window.axes if any(digit.stride for digit in axis)]
     plain = op.grain != "elements" and not op.lookup and not window.borders and all(len(each) == 1 for each in moving)
-    if plain and op.grain == "runs":
+    if narrow := plain and op.is_narrow((rows, columns)):
+        across = [count * columns * TILE for _, count in loops] == [op.run] and buffer.depth == loops[0][1]
+        plain = isinstance(op, Scatter) and across and not op.plane
+    elif plain and op.grain == "runs":
         plain = op.pitch == op.run == columns * TILE and op.plane in (0, op.pitch)
     require(plain, f"has blocks that do not lie in '{name}' as they do in buffer '{op.buffer}'")
     pitch, step = op.spacing((rows, columns))
@@ -29,7 +32,7 @@ def check_slots(op: Gather | Scatter, loops: CountedLoops, tensor: Tensor | None
     require(whole or isinstance(op, Gather), f"may pack past its blocks, over other elements of '{name}'")
     moves, slots = _moves(op, buffer), 1
     for counter, count in reversed(loops):
-        expected = slots * step * PAGE_ELEMENTS if slots < buffer.depth else 0
+        expected = slots * step * (TILE if narrow else PAGE_ELEMENTS) if slots < buffer.depth else 0
         require(count == 1 or moves.get(counter, 0) == expected, f"takes the blocks of '{name}' in another order")
         slots *= count if expected else 1
     require(slots == buffer.depth, f"does not go round buffer '{op.buffer}' as it goes through its shard")

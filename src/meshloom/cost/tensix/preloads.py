@@ -1,0 +1,36 @@
+"""What loading the next call's first blocks adds to a program."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from meshloom.ir.precision import Precision
+from meshloom.target.tensix import Tensix, tile_bytes
+
+
+class SlotLoad(NamedTuple):
+    """Each of so many `senders` reads the `tiles` of a slot, and multicasts them if they are `shared`."""
+
+    tiles: int
+    precision: Precision
+    senders: int
+    shared: bool
+
+    def cycles(self, noc: int, target: Tensix) -> float:
+        size = self.tiles * tile_bytes(self.precision)
+        links = size * self.senders / target.dram.read_bytes_per_cycle[noc]
+        reading = max(self.tiles * target.transfer_cycles(self.precision), links) + target.dram.latency
+        return reading + target.multicast_cycles(size) * self.shared
+
+
+class SpareTime(NamedTuple):
+    """The `cycles` that a program's writer and reader have after their gathers, and their `nocs`."""
+
+    cycles: tuple[float, float]
+    nocs: tuple[int, int]
+
+    def overrun(self, loads: Iterable[tuple[int, SlotLoad]], target: Tensix) -> float:
+        """How much later the program ends. Each load comes with its engine."""
+        left = list(self.cycles)
+        for engine, load in loads:
+            left[engine] -= load.cycles(self.nocs[engine], target)
+        return max(0.0, -min(left))
