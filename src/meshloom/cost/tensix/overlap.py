@@ -98,13 +98,17 @@ class _Traffic:
             loads[kind + noc] += times * own
             loads[kind + 1 - noc] += times * away
             self.streams.append(_Stream(move, feed, times, cycles, own if own > away else away, kind + noc, own))
+        self._in_step = {each.feed.engine for each in self.streams if each.feed.sharers > 1 and each.move.times > 1}
 
     def queueing(self, stream: _Stream, computes: float) -> float:
         """What a sender's read waits behind other traffic on its links: half of what comes between two of its reads,
-        for as much of the time as those links are busy. Its receivers all wait with it."""
+        for as much of the time as those links are busy. Engines that a multicast keeps in step all make their own
+        reads at once, and go on when the last has come."""
         load, move = self.loads[stream.link], stream.move
-        if stream.feed.sharers == 1 or move.times < 2:
+        if move.times < 2 or stream.feed.engine not in self._in_step:
             return 0.0
+        if stream.feed.sharers == 1:
+            return max(0.0, stream.held + move.latency - move.cycles)
         busy = load / max(load, computes, stream.times * stream.cycles)
         return max(0.0, busy * (load / stream.times - stream.own) / 2 - (move.cycles - move.latency))
 

@@ -67,6 +67,10 @@ class Family(ABC, Generic[FamilyTarget]):
         """Why the chip cannot stream between the fused groups that these operations are, or nothing if it may."""
         return f"{self.target.name} runs them one after the other"
 
+    def always_joins(self, group: Graph) -> bool:
+        """Whether fused groups that it `joins` gain so surely that the model need not compare."""
+        return False
+
     def forms(self, group: Graph) -> "tuple[CalleeForm, ...]":
         """The forms in which `map` takes a fused group. The model chooses among them."""
         return ("matmul",)

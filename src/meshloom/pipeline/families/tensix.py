@@ -72,6 +72,11 @@ class TensixFamily(Family[Tensix]):
 
         return joins(group, self.target)
 
+    def always_joins(self, group: Graph) -> bool:
+        from meshloom.mapping.tensix.groups.fusing import is_large_sum
+
+        return is_large_sum(group, self.target)
+
     def forms(self, group: Graph) -> "tuple[CalleeForm, ...]":
         if any(each.paging is not None for each in group.tensors) or not (gemm := _plain_product(group)):
             return ("group",)

@@ -227,6 +227,8 @@ class _GraphMapper:
         """Rooflines, then schedules, and only where those leave a doubt, designs."""
         if reason := self.chip.joins(together):
             return reason
+        if self.chip.always_joins(together):
+            return ""
         for_time = self.options.minimize == "time"
         if for_time and isinstance(self.target, Rdu) and not joining_may_pay(together, apart, self.target):
             return "their roofline is no better in one phase"

@@ -31,6 +31,8 @@ UNMEASURED_HANDICAP = 1.05
 """No published run has scattered readers on both NOCs at once, so readers beside the banks go first where they tie."""
 HIDDEN_DRAM_WEIGHT = 0.5
 """Time that DRAM is busy counts this much even where it is hidden, since those bytes take most of the energy."""
+MORE_SLOTS = 3
+"""A buffer that cannot hold all its blocks gains at most so many slots."""
 
 
 class Feeder:
@@ -87,17 +89,23 @@ class Feeder:
         return feeds, lines, banked
 
     def _deepened(self, plan: GroupPlan, work: CoreWork, feeds: dict[str, Feed], room: int) -> CoreWork:
-        """Where there is room, an engine's buffers may have a slot for every block. The writer then does all its
-        gathers before any block of results can hold them up, and either engine is soon free for preloads."""
+        """An engine's buffers may take the room that is left, so that it runs further ahead and is sooner free for
+        preloads. Once results have a slot for every block, none of them holds the writer's gathers up."""
         deep, left = dict[str, int](), [room, plan.room_left]
         for engine in () if plan.guards else (0, 1):
-            own = [move for move in work.moves if feeds[move.buffer].engine == engine and move.cycles]
-            if own := [move for move in own if move.times > move.slots]:
+            own = [move for move in work.moves if move.cycles and move.times > move.slots]
+            own = [move for move in own if feeds[move.buffer].engine == engine]
+            if not own or not (self.may_carry or len({move.writes for move in own}) > 1):
+                continue
+            most = round(max(move.times for move in own))
+            for more in (most, *(range(min(most, MORE_SLOTS), 0, -1) if self.may_carry else ())):
+                slots = [round(move.times if move.writes else min(move.times, move.slots + more)) for move in own]
                 wanted = left.copy()
-                for move in own:
-                    wanted[move.buffer in plan.preloaded] -= (round(move.times) - move.slots) * move.size
-                if min(wanted) >= 0 and (self.may_carry or len({move.writes for move in own}) > 1):
-                    left, deep = wanted, deep | {move.buffer: round(move.times) for move in own}
+                for move, count in zip(own, slots, strict=True):
+                    wanted[move.buffer in plan.preloaded] -= (count - move.slots) * move.size
+                if min(wanted) >= 0:
+                    left, deep = wanted, deep | {move.buffer: count for move, count in zip(own, slots, strict=True)}
+                    break
         moves = [move._replace(slots=deep[move.buffer]) if move.buffer in deep else move for move in work.moves]
         return work._replace(moves=moves)
 

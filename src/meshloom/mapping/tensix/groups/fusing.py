@@ -42,6 +42,13 @@ def joins(group: Graph, target: Tensix) -> str:
     return declines(group, target)
 
 
+def is_large_sum(group: Graph, target: Tensix) -> bool:
+    """Whether it adds up products that each fill every core's DST. Apart, all but one would be stored and read back."""
+    products = [each for each in group.operations if each.macs]
+    least = target.cores * target.core.dst_tiles * TILE * TILE
+    return len(products) > 1 and min(each.result_size for each in products) >= least and _add_up(group.operations)
+
+
 def _folds_parts(operations: list[Operation]) -> bool:
     """Whether a fold of several rows takes in the results of another fold."""
     folds = [each for each in operations if each.combiner and not each.macs]
