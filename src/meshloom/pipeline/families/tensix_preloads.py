@@ -16,10 +16,10 @@ from meshloom.errors import MeshloomError
 from meshloom.ir.graph import Call, Graph
 from meshloom.mapping.tensix.groups import map_after
 from meshloom.mapping.tensix.groups.couriers import Courier, FirstBlock, with_preloads
-from meshloom.mapping.tensix.groups.placement import activation_bytes, arena_step
+from meshloom.ir.precision import Precision
 from meshloom.pipeline.graphs.parts import MappedPart, PartMapper, PartRequest
 from meshloom.pipeline.request import checked
-from meshloom.target.tensix import Tensix
+from meshloom.target.tensix import Tensix, tile_bytes
 
 OFFER_BITS = 4
 """Time is offered to so many significant bits, so that equal layers get equal offers."""
@@ -50,12 +50,13 @@ class _User(NamedTuple):
 
 
 class _LayerChain:
-    """The `parts` so far. They leave the arena a step more than its tensors take, up to `end`."""
+    """The `parts` so far. They leave the arena a sixth of L1 more than its tensors take, but two thirds at most."""
 
     def __init__(self, graph: Graph, target: Tensix) -> None:
         self.target, self.calls, self.tensors, self.arena = target, graph.calls, graph.tensors_by_name, Arena(graph)
         self.parts: list[MappedPart] = []
-        self.end = min(max(map(_arena_bytes, self.calls), default=0) + arena_step(target), activation_bytes(target))
+        sixth = target.core.l1_bytes // 6 // (page := tile_bytes(Precision.Bf16)) * page
+        self.end = min(max(map(_arena_bytes, self.calls), default=0) + sixth, 4 * sixth)
         self._users: dict[tuple[bytes, Courier | None], list[_User]] = defaultdict(list)
         self._couriers: dict[tuple[int, int], MappedPart] = {}
 

@@ -37,10 +37,6 @@ def activation_bytes(target: Tensix) -> int:
     return target.core.l1_bytes * 5 // 8 // 2048 * 2048
 
 
-def arena_step(target: Tensix) -> int:
-    return ceil_div(activation_bytes(target), ARENA_STEPS * 2048) * 2048
-
-
 def wishes(group: Graph, target: Tensix) -> dict[str, Wish]:
     """For each tensor that the group stores. One that already has a paging keeps it, or becomes flat."""
     terms = TileTerms(group, target)
@@ -155,7 +151,7 @@ def _resident(graph: Graph, rows: Mapping[str, int], target: Tensix) -> dict[str
         kept = staying
     # The arena grows in steps, so that graphs which differ a little still have equal groups.
     end = max((starts[name] + shard_bytes(each) for name, each in kept.items()), default=0)
-    step = arena_step(target)
+    step = ceil_div(room, ARENA_STEPS * 2048) * 2048
     arena = min(room, ceil_div(end, step) * step)
     return {name: replace(each, arena=arena) for name, each in kept.items()}
 

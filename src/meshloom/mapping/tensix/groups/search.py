@@ -39,9 +39,11 @@ from meshloom.mapping.tensix.request import in_tiles
 from meshloom.mapping.tensix.storage import even_sides
 from meshloom.target.tensix import PASSES, TILE, full_fidelity, tile_bytes
 
-TRIED_SHARINGS, TRIED_STREAMS, FINALISTS, THOROUGH = 16, 8, 5, 3
+TRIED_SHARINGS, TRIED_STREAMS, FINALISTS, THOROUGH = 16, 12, 5, 3
 MOST_GAIN = 1.25
 """Other blocks seldom make the compute engine's own work so many times shorter."""
+MOST_EXCESS = 0.5
+"""Pieces seldom make a plan fit that is so much too large without them."""
 LIKELY_TILES = 8
 """A block about so many tiles long hides its latencies, and does not delay the start by much."""
 CACHES = 2
@@ -219,7 +221,7 @@ class _GroupSpace:
             plan = GroupPlan(0.0, 0.0, sharing, blocks, counts, priced, {})
             for planes in dict.fromkeys(layouts):
                 plans += (self._costed(each, parts) for each in self._shaped(plan._replace(planes=dict(planes))))
-            if all(each.excess or self._is_hopeless(each) for each in plans) or any(map(self._is_at_floor, plans)):
+            if all(map(self._is_lost, plans)) or any(map(self._is_at_floor, plans)):
                 break
         return min(plans, key=rank)
 
@@ -286,6 +288,10 @@ class _GroupSpace:
             plan = min(plan, other, key=rank)
         self._least = min(self._least, plan.cycles)
         return plan
+
+    def _is_lost(self, plan: GroupPlan) -> bool:
+        """Whether pieces could not save it, which take less of L1 and of the courier's time."""
+        return plan.excess > MOST_EXCESS or (self.objective.is_time and plan.floor - plan.overrun > self._least)
 
     def _is_at_floor(self, plan: GroupPlan) -> bool:
         return self.objective.is_time and not plan.excess and plan.cycles <= plan.floor + 1
