@@ -246,6 +246,21 @@ def first_layer(path, channels=3, taps=7, stride=2, places=64):
     return graph.save(path, graph.MaxPool(convolved, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4))
 
 
+def bottlenecks(path, side=12, channels=128, batch=2):
+    """Two residual blocks of a 1x1, a 3x3 and a 1x1 convolution, whose layers load weights for one another."""
+    graph = OnnxGraph()
+
+    def layer(x, inputs, filters, taps):
+        weights = graph.weight(filters, inputs, taps, taps, terms=inputs * taps**2)
+        return graph.Conv(x, weights, graph.weight(filters), pads=[taps // 2] * 4)
+
+    x = graph.Relu(layer(graph.input("x", [batch, 32, side, side]), 32, 4 * channels, 1))
+    for _ in range(2):
+        y = graph.Relu(layer(graph.Relu(layer(x, 4 * channels, channels, 1)), channels, channels, 3))
+        x = graph.Relu(graph.Add(layer(y, channels, 4 * channels, 1), x))
+    return graph.save(path, x)
+
+
 def graph_of(kind, precision=Precision.Bf16, **sizes):
     builder = Arrays()
     return builder.graph(KINDS[kind](builder, **sizes), precision=precision)

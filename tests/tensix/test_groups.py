@@ -119,7 +119,7 @@ def test_each_engine_multicasts_half_of_an_operand(shared):
 def test_products_that_are_added_share_a_register():
     (*_, last) = steps_of(design := compiled(graph_of("summed")).design)
     assert len(design.running_phases) == 1
-    assert [(type(step), step.register) for step in last] == [(Unpack, 0)] * 2 + [(Contract, 0)] * 2
+    assert [(type(step), step.register) for step in last] == [(Unpack, 0)] + [(Contract, 0)] * 2
 
 
 @pytest.mark.parametrize("seed", range(6))

@@ -95,10 +95,10 @@ class TileWrite(Node, tag="write", frozen=True):
 
 
 class TilePreload(Node, frozen=True):
-    """Fills the first slot of a `buffer` of the next call from that call's `tensor`, and then multicasts the slot if
-    it has a `fanout`. No core uses that room meanwhile, so there is no handshake.
+    """Fills rows of the first slot of a `buffer` of the next call from that call's `tensor`, and then multicasts them
+    if it has a `fanout`. No core uses that room meanwhile, so there is no handshake.
 
-    The slot has the sides `slot`. Tile (i, j) of it, short of `shape`, is page `first` + i * `pitch` + j.
+    The slot has the sides `slot`. Its tile (`top` + i, j), short of `shape`, is page `first` + i * `pitch` + j.
     """
 
     tensor: str
@@ -106,6 +106,7 @@ class TilePreload(Node, frozen=True):
     precision: Precision
     slot: Pair
     pitch: int
+    top: int
     first: int
     shape: Pair
     fanout: Fanout | None

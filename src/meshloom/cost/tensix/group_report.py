@@ -1,6 +1,6 @@
 """The estimate of a group's design, read off its programs."""
 
-from collections import Counter
+from collections import defaultdict
 from math import ceil, prod
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ from meshloom.cost.tensix.shards import busiest_bank, local_share
 from meshloom.design.design import Design, Phase, Stage
 from meshloom.design.engines import buffer_bytes, laid_over_shards, preloaded, preloads
 from meshloom.design.program import Loop, Op, Signal, Wait, leaves
-from meshloom.design.tensix import Math, Movement, Multicast
+from meshloom.design.tensix import Math, Movement, Multicast, TilePreload
 from meshloom.design.tensix_groups import Contract, DstSweep, Gather, GroupSchedule, Scatter
 from meshloom.design.tensix_storage import slot_tiles
 from meshloom.ir.graph import Graph
@@ -123,14 +123,15 @@ def estimate_group(design: Design) -> Estimate:
 
 
 def _slot_loads(phase: Phase) -> list[tuple[int, SlotLoad]]:
-    found = dict[str, tuple[int, SlotLoad]]()
-    senders = Counter(op.buffer for _, op in preloads(phase))
+    """Each buffer's on each engine, as its first sender has it."""
+    sent = defaultdict[tuple[int, str], list[TilePreload]](list)
     for stage, op in preloads(phase):
         opening = stage.program[0]
         assert isinstance(opening, Movement)
-        load = SlotLoad(prod(op.shape), op.precision, senders[op.buffer], bool(op.fanout))
-        found.setdefault(op.buffer, (opening.processor, load))
-    return list(found.values())
+        sent[opening.processor, op.buffer].append(op)
+    return [
+        (key[0], SlotLoad(*op.shape, op.precision, 1 + len(rest), bool(op.fanout))) for key, (op, *rest) in sent.items()
+    ]
 
 
 def _in_order(stages: list[Stage], phase: Phase) -> list[NestedOp]:

@@ -8,18 +8,22 @@ from meshloom.target.tensix import Tensix, tile_bytes
 
 
 class SlotLoad(NamedTuple):
-    """Each of so many `senders` reads the `tiles` of a slot, and multicasts them if they are `shared`."""
+    """Each of so many `senders` reads `rows` x `columns` tiles of a slot, and multicasts them if they are `shared`."""
 
-    tiles: int
+    rows: int
+    columns: int
     precision: Precision
     senders: int
     shared: bool
 
+    @property
+    def dram_bytes(self) -> int:
+        return self.rows * self.columns * tile_bytes(self.precision) * self.senders
+
     def cycles(self, noc: int, target: Tensix) -> float:
-        size = self.tiles * tile_bytes(self.precision)
-        links = size * self.senders / target.dram.read_bytes_per_cycle[noc]
-        reading = max(self.tiles * target.transfer_cycles(self.precision), links) + target.dram.latency
-        return reading + target.multicast_cycles(size) * self.shared
+        size, own = self.dram_bytes, self.rows * self.columns * target.transfer_cycles(self.precision)
+        reading = max(own, size / target.dram.read_bytes_per_cycle[noc]) + target.dram.latency
+        return reading + target.multicast_cycles(size / self.senders) * self.shared if size else 0.0
 
 
 class SpareTime(NamedTuple):

@@ -213,15 +213,16 @@ class MovementPrinter(Printer):
         own, size = f"next_{op.buffer}", tile_bytes(op.precision)
         reading = f"{self.helper('read_slot', _READ_SLOT)}<{op.pitch}, {op.slot[1]}, {size}>"
         tensor = self.accessors[of_next_call(op.tensor)]
-        lines = [f"{reading}({tensor}, {own}_slot, {own}_first, {own}_rows, {own}_cols);", *_BARRIERS["read"]]
+        start = f"{own}_slot" + f" + {op.top * op.slot[1]} * {size}" * bool(op.top)
+        lines = [f"{reading}({tensor}, {start}, {own}_first, {own}_rows, {own}_cols);", *_BARRIERS["read"]]
         if not op.fanout:
             return lines
         corners = ", ".join(f"{own}_{corner}_{axis}" for corner in ("start", "end") for axis in "xy")
         span = f"(({own}_rows - 1) * {op.slot[1]} + {own}_cols) * {size}"
         return [
             *lines,
-            f"const uint64_t {own}_receivers = get_noc_multicast_addr({corners}, {own}_slot);",
-            f"noc_async_write_multicast({own}_slot, {own}_receivers, {span}, {own}_num_dests);",
+            f"const uint64_t {own}_receivers = get_noc_multicast_addr({corners}, {start});",
+            f"noc_async_write_multicast({start}, {own}_receivers, {span}, {own}_num_dests);",
         ]
 
     def _handshake(self, op: Wait | Signal) -> list[str]:

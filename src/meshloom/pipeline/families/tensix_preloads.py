@@ -14,9 +14,9 @@ from meshloom.design.tensix_arena import Arena, preloaded_bytes
 from meshloom.design.tensix_storage import stored_bytes
 from meshloom.errors import MeshloomError
 from meshloom.ir.graph import Call, Graph
+from meshloom.ir.precision import Precision
 from meshloom.mapping.tensix.groups import map_after
 from meshloom.mapping.tensix.groups.couriers import Courier, FirstBlock, with_preloads
-from meshloom.ir.precision import Precision
 from meshloom.pipeline.graphs.parts import MappedPart, PartMapper, PartRequest
 from meshloom.pipeline.request import checked
 from meshloom.target.tensix import Tensix, tile_bytes

@@ -87,10 +87,10 @@ class Chip:
                 (buffer.depth * buffer.shape[0], buffer.shape[1]), carrier(buffer.precision)
             )
             data[...] = rubbish(data)
-            if loaded := handover(self.machine).finds.get((self.sites[unit], buffer.name)):
+            for loaded in handover(self.machine).finds.get((self.sites[unit], buffer.name), ()):
                 addresses, real = page_elements(loaded.pages, self.declared[loaded.tensor])
                 values = self.machine.state.tensors[loaded.tensor].take(addresses, mode="clip")
-                np.copyto(data[: len(real), : real.shape[1]], values, where=real)
+                np.copyto(data[loaded.top * TILE :][: len(real), : real.shape[1]], values, where=real)
         return self._circular[unit, buffer.name]
 
     def pointer(self, process: Process, buffer: Buffer, writing: bool) -> int:

@@ -161,7 +161,10 @@ class MovementEngine:
         if op.fanout and len(others) != op.fanout.num_dests:
             raise CheckFailed(f"deadlock: {process.stage.name} waits for {op.fanout.num_dests} answers to a preload")
         yield from process.work(reading + target.dram.latency + (self._sent(size, others) if others else 0))
-        handover(chip.machine).leaves |= {(each, op.buffer): LoadedPages(op.tensor, pages) for each in (site, *others)}
+        for each in (site, *others):
+            handover(chip.machine).leaves.setdefault((each, op.buffer), []).append(
+                LoadedPages(op.tensor, op.top, pages)
+            )
 
     def _receivers(self) -> list[int]:
         """The cores in the fanout's rectangle, which runs the way of the NOC and wraps round the chip."""

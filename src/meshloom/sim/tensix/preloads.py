@@ -10,11 +10,14 @@ from meshloom.sim.machine import Machine
 
 
 class LoadedPages(NamedTuple):
+    """Those of a tensor that were put in a slot, from its row of tiles number `top` on."""
+
     tensor: str
+    top: int
     pages: Array
 
 
-LoadedSlots = dict[tuple[int, str], LoadedPages]
+LoadedSlots = dict[tuple[int, str], list[LoadedPages]]
 """By site and buffer."""
 
 

@@ -11,17 +11,20 @@ from meshloom.design.tensix import Pair, TilePreload
 from meshloom.design.tensix_groups import Gather
 from meshloom.design.tensix_storage import slot_tiles
 from meshloom.ir.graph import Call
-from meshloom.verify.findings import blaming, require
+from meshloom.verify.findings import Refuted, blaming, require
 from meshloom.verify.tensix.cores import opening
 
 
-class SlotPages(NamedTuple):
-    """A slot has so many rows and columns of a tensor's pages. The rows are `pitch` apart, if there are several."""
+class RowPages(NamedTuple):
+    """A row of a slot starts with `length` pages of a tensor, from the `first` on."""
 
     tensor: str
     first: int
-    pitch: int
-    shape: Pair
+    length: int
+
+
+RowPlace = tuple[int, str, int]
+"""A site, a buffer, and a row of its first slot."""
 
 
 def check_preloaded(design: Design, places: list[dict[str, range]], tensors: list[list[range]]) -> None:
@@ -59,21 +62,25 @@ def _check_weights(call: Call, phase: Phase, roles: Mapping[str, str]) -> None:
 def _check_blocks(courier: Design, user: Design) -> None:
     nested = (phase for part in (*courier.parts, *user.parts) for phase in part.running_phases)
     require(not any(preloads(phase) or preloaded(phase) for phase in nested), "a call within a call has preloads")
-    wanted = dict(each for phase in user.phases for each in _first_blocks(user, phase))
+    wanted = dict(each for phase in user.phases for each in _first_blocks(phase))
     for phase in courier.phases:
         for stage, op in preloads(phase):
             _check_slot(op, user)
-            site, given = phase.units[stage.units[0]].site, SlotPages(op.tensor, op.first, op.pitch, op.shape)
-            for each in _reached(op, site, opening(stage).noc, courier):
-                right = wanted.pop((each, op.buffer), None) == given._replace(pitch=op.pitch * (op.shape[0] > 1))
-                require(right, f"buffer '{op.buffer}' is preloaded twice, or not with its first block, on site {each}")
-    for site, buffer in wanted:
-        require(False, f"buffer '{buffer}' is not preloaded on site {site}")
+            sites = _reached(op, phase.units[stage.units[0]].site, opening(stage).noc, courier)
+            for site, row in product(sites, range(op.shape[0])):
+                given = RowPages(op.tensor, op.first + row * op.pitch, op.shape[1])
+                if wanted.pop((site, op.buffer, op.top + row), None) != given:
+                    raise Refuted(f"buffer '{op.buffer}' is preloaded twice, or with other pages, on site {site}")
+    for site, buffer, row in wanted:
+        raise Refuted(f"row {row} of buffer '{buffer}' is not preloaded on site {site}")
 
 
 def _check_slot(op: TilePreload, user: Design) -> None:
     slots = {b.name: (b.precision, slot_tiles(b.shape)) for phase in user.phases for b in phase.buffers}
-    require(slots.get(op.buffer) == (op.precision, op.slot), f"a preload misreads the slots of buffer '{op.buffer}'")
+    require(
+        slots.get(op.buffer) == (op.precision, op.slot) and min(op.shape) > 0,
+        f"a preload misreads the slots of buffer '{op.buffer}'",
+    )
 
 
 def _reached(op: TilePreload, site: int, noc: int, courier: Design) -> list[int]:
@@ -86,8 +93,8 @@ def _reached(op: TilePreload, site: int, noc: int, courier: Design) -> list[int]
     return [site, *others]
 
 
-def _first_blocks(design: Design, phase: Phase) -> Iterator[tuple[tuple[int, str], SlotPages]]:
-    """By site and buffer. A core that receives a buffer's blocks needs its sender's first."""
+def _first_blocks(phase: Phase) -> Iterator[tuple[RowPlace, RowPages]]:
+    """A core that receives a buffer's blocks needs its sender's first."""
     names = preloaded(phase).keys()
     for number, stage in enumerate(phase.stages if names else ()):
         gathers = [(op, counts) for op, counts in counted(stage.program, {}) if isinstance(op, Gather) and op.preloaded]
@@ -96,12 +103,13 @@ def _first_blocks(design: Design, phase: Phase) -> Iterator[tuple[tuple[int, str
             sent = (phase.channels[n] for n, port in ports.items() if port.remote and port.buffer == op.buffer)
             ends = (number, *(reader for channel in sent for reader in channel.readers))
             (slot,) = (slot_tiles(each.shape) for each in phase.buffers if each.name == op.buffer)
-            if block := _first_block(op, dict.fromkeys(counts, 0) | opening(stage).arguments, slot):
-                yield from (((phase.units[phase.stages[end].units[0]].site, op.buffer), block) for end in ends)
+            rows = _first_block(op, dict.fromkeys(counts, 0) | opening(stage).arguments, slot)
+            for site in (phase.units[phase.stages[end].units[0]].site for end in ends):
+                yield from (((site, op.buffer, row), pages) for row, pages in enumerate(rows))
 
 
-def _first_block(op: Gather, values: dict[str, int], slot: Pair) -> SlotPages | None:
-    """None if it lies past the window's end."""
+def _first_block(op: Gather, values: dict[str, int], slot: Pair) -> list[RowPages]:
+    """Its rows, short of the window's end."""
     first, pitch, shape = op.window.offset, 0, [1, 1]
     for number, (axis, size, origin) in enumerate(zip(op.window.axes, op.window.shape, op.origin, strict=True)):
         index = origin.at(values)
@@ -110,9 +118,9 @@ def _first_block(op: Gather, values: dict[str, int], slot: Pair) -> SlotPages | 
             require(len(axis) == 1, f"the first block of buffer '{op.buffer}' is not evenly spaced")
             index *= slot[side]
             shape[side] = min(slot[side], size - index)
-            pitch = axis[0].stride if not side and shape[side] > 1 else pitch
+            pitch = axis[0].stride if not side else pitch
         if index >= size:
-            return None
+            return []
         for digit in reversed(axis):
             first, index = first + index % digit.size * digit.stride, index // digit.size
-    return SlotPages(op.window.tensor, first, pitch, (shape[0], shape[1]))
+    return [RowPages(op.window.tensor, first + row * pitch, shape[1]) for row in range(shape[0])]

@@ -52,13 +52,19 @@ def assemble(plan: GroupPlan) -> Phase:
 def first_blocks(plan: GroupPlan) -> Iterator[FirstBlock]:
     """Those that the plan leaves to its courier."""
     lowering, target = plan.priced.lowering, plan.priced.lowering.terms.target
-    for name, engine in plan.preloaded.items():
+    for name, (middle, _) in plan.early.rows.items():
         op, precision = plan.priced.transfers[name], lowering.writer.buffers[name].precision
         assert isinstance(op, Gather)
         for line in plan.sharing.lines(plan.sharing.along_row(op), target):
             values = dict.fromkeys(lowering.writer.loops, 0) | _firsts(plan, line[0])
-            origin, sites = (each.at(values) for each in op.origin), (at.y * target.mesh.cols + at.x for at in line)
-            yield FirstBlock(op, precision, plan.shapes[name], tuple(origin), tuple(sites), engine)
+            origin, slot = tuple(each.at(values) for each in op.origin), plan.shapes[name]
+            sites, shares = (
+                tuple(at.y * target.mesh.cols + at.x for at in line),
+                (range(middle), range(middle, slot[0])),
+            )
+            yield from (
+                FirstBlock(op, precision, slot, origin, sites, n, rows) for n, rows in enumerate(shares) if rows
+            )
 
 
 def _firsts(plan: GroupPlan, core: TeamCore) -> dict[str, int]:

@@ -1,7 +1,9 @@
 """Chooses the first blocks that a group has the call before it load, and adds their preloads to that courier."""
 
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from operator import le
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -30,22 +32,52 @@ class Courier(NamedTuple):
         plain = all(len(op.window.axes[axis]) == 1 for axis in (op.rows, op.columns) if axis is not None)
         return op.window.tensor in self.weights and op.grain == "tiles" and plain
 
-    def choices(self, loads: Mapping[str, tuple[SlotLoad, int]], target: Tensix) -> list[dict[str, int]]:
-        """Each gives the courier's engine for some buffers: all that have room, and those that also cost it no time.
-        `loads` has each buffer's load and its bytes."""
-        found = []
+    def choices(self, loads: Mapping[str, tuple[SlotLoad, int]], target: Tensix) -> list["PreloadChoice"]:
+        """All the buffers that have room, and if that delays the courier, those that do not. `loads` has each buffer's
+        load and its bytes."""
+        found: list[PreloadChoice] = []
         for patient in (True, False):
-            chosen, left, room = dict[str, int](), list(self.spare.cycles), self.room
-            for name, (load, size) in sorted(loads.items(), key=lambda each: -each[1][0].tiles):
-                rest, engine = max((left[n] - load.cycles(noc, target), n) for n, noc in enumerate(self.spare.nocs))
-                if size <= room and (patient or rest >= 0):
-                    chosen[name], left[engine], room = engine, rest, room - size
-            found.append(chosen)
-        return found[: 1 + (found[0] != found[1])]
+            chosen, left, room, size = dict[str, Pair](), self.spare.cycles, self.room, 0
+            for name, (load, taken) in sorted(loads.items(), key=lambda each: -each[1][0].dram_bytes):
+                if taken <= room:
+                    rows, after = _shared_out(load, self.spare._replace(cycles=left), target)
+                    if patient or min(after) >= 0:
+                        chosen[name], left, room, size = rows, after, room - taken, size + load.dram_bytes
+            found.append(PreloadChoice(chosen, max(0.0, -min(left)), size, room))
+            if not found[0].overrun:
+                break
+        return found
+
+
+class PreloadChoice(NamedTuple):
+    """For each buffer that is preloaded, the `rows` of its slot that the courier's writer and reader load. They delay
+    it by `overrun`, read so many `dram_bytes`, and leave so much `room`."""
+
+    rows: dict[str, Pair] = {}
+    overrun: float = 0.0
+    dram_bytes: int = 0
+    room: int = 0
+
+
+def _shared_out(load: SlotLoad, spare: SpareTime, target: Tensix) -> tuple[Pair, tuple[float, float]]:
+    """The rows that each engine takes, and the time that it has left. One takes all, if it has the time."""
+
+    def taking(rows: int) -> tuple[Pair, tuple[float, float]]:
+        shares = rows, load.rows - rows
+        writer, reader = (
+            left - load._replace(rows=n).cycles(noc, target) for left, noc, n in zip(*spare, shares, strict=True)
+        )
+        return shares, (writer, reader)
+
+    best = max(taking(0), taking(load.rows), key=lambda each: min(each[1]))
+    if min(best[1]) >= 0:
+        return best
+    even = bisect_left(range(load.rows), True, key=lambda rows: le(*taking(rows)[1]))
+    return max(best, taking(even), taking(max(0, even - 1)), key=lambda each: min(each[1]))
 
 
 class FirstBlock(NamedTuple):
-    """The courier's `engine` must give the cores on `sites` the first block of `gather`, which has the `origin`."""
+    """The courier's `engine` must give the cores on `sites` these `rows` of the block of `gather` at `origin`."""
 
     gather: Gather
     precision: Precision
@@ -53,6 +85,7 @@ class FirstBlock(NamedTuple):
     origin: tuple[int, ...]
     sites: tuple[int, ...]
     engine: int
+    rows: range
 
 
 def with_preloads(phase: Phase, blocks: Iterable[FirstBlock], target: Tensix) -> Phase:
@@ -81,12 +114,13 @@ def _is_push(op: Op) -> bool:
 
 
 def _preload(block: FirstBlock, noc: int, target: Tensix) -> TilePreload | None:
-    """None for a block that lies past the tensor's end."""
+    """None for rows that lie past the tensor's end."""
     op, window = block.gather, block.gather.window
     sides, first, lengths = dict(zip((op.rows, op.columns), block.slot, strict=True)), window.offset, {}
     for number, (axis, at) in enumerate(zip(window.axes, block.origin, strict=True)):
-        index = at * sides.get(number, 1)
-        lengths[number] = min(sides.get(number, 1), window.shape[number] - index)
+        part = block.rows if number == op.rows else range(sides.get(number, 1))
+        index = at * sides.get(number, 1) + part.start
+        lengths[number] = min(len(part), window.shape[number] - index)
         for digit in reversed(axis):
             index, place = divmod(index, digit.size)
             first += place * digit.stride
@@ -96,4 +130,6 @@ def _preload(block: FirstBlock, noc: int, target: Tensix) -> TilePreload | None:
     pitch = 0 if op.rows is None else window.axes[op.rows][0].stride
     places = [divmod(site, target.mesh.cols)[::-1] for site in block.sites]
     fanout = fanout_to(places, len(places) - 1, noc) if places[1:] else None
-    return TilePreload(window.tensor, op.buffer, block.precision, block.slot, pitch, first, (rows, columns), fanout)
+    return TilePreload(
+        window.tensor, op.buffer, block.precision, block.slot, pitch, block.rows.start, first, (rows, columns), fanout
+    )

@@ -63,8 +63,8 @@ class Feeder:
         return self._time(plan, self.target.timing.launch_cycles + work.computes, moved)
 
     def _time(self, plan: GroupPlan, cycles: float, dram_bytes: float) -> float:
-        hidden = HIDDEN_DRAM_WEIGHT * (dram_bytes + plan.early_bytes) / self.target.dram_bytes_per_cycle
-        return cycles + plan.overrun + hidden
+        hidden = HIDDEN_DRAM_WEIGHT * (dram_bytes + plan.early.dram_bytes) / self.target.dram_bytes_per_cycle
+        return cycles + plan.early.overrun + hidden
 
     def _feeds(
         self, plan: GroupPlan, work: CoreWork, spans: dict[int, int]
@@ -91,7 +91,7 @@ class Feeder:
     def _deepened(self, plan: GroupPlan, work: CoreWork, feeds: dict[str, Feed], room: int) -> CoreWork:
         """An engine's buffers may take the room that is left, so that it runs further ahead and is sooner free for
         preloads. Once results have a slot for every block, none of them holds the writer's gathers up."""
-        deep, left = dict[str, int](), [room, plan.room_left]
+        deep, left = dict[str, int](), [room, plan.early.room // 2]  # the rest is for the next layer's
         for engine in () if plan.guards else (0, 1):
             own = [move for move in work.moves if move.cycles and move.times > move.slots]
             own = [move for move in own if feeds[move.buffer].engine == engine]

@@ -1,5 +1,6 @@
 """One way to run a group, as the search holds it."""
 
+from collections.abc import Set
 from math import prod
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from meshloom.design.tensix_groups import (
     Gather,
     Scatter,
 )
+from meshloom.mapping.tensix.groups.couriers import PreloadChoice
 from meshloom.mapping.tensix.groups.lowering import GroupLowering
 from meshloom.mapping.tensix.groups.sharing import CoreSharing
 from meshloom.target.tensix import tile_bytes
@@ -31,8 +33,7 @@ class GroupPlan(NamedTuple):
     """`counts` are a core's blocks along each dimension. It is too large for the chip by `excess`, as a ratio.
     `guards` are those of the loops, by counter, and `planes` those of the transfers, by buffer. `in_place` has the
     slots of each buffer that is laid over a shard. It would take `floor` cycles if it never waited for a block.
-    `preloaded` has the courier's engine for each buffer that it starts. That delays the courier by `overrun`, and has
-    it read `early_bytes`. Those buffers may grow by `room_left`."""
+    `early` is what it leaves to its courier, and `moves` has the slots of the buffers that are moved."""
 
     excess: float
     cycles: float
@@ -49,11 +50,12 @@ class GroupPlan(NamedTuple):
     planes: dict[str, int] = {}
     in_place: dict[str, int] = {}
     floor: float = 0.0
-    preloaded: dict[str, int] = {}
-    overrun: float = 0.0
-    early_bytes: int = 0
-    room_left: int = 0
+    early: PreloadChoice = PreloadChoice()
     moves: list[BlockTransfer] = []
+
+    @property
+    def preloaded(self) -> Set[str]:
+        return self.early.rows.keys()
 
     def bytes_of(self, name: str) -> int:
         buffer = self.priced.lowering.writer.buffers[name]

@@ -242,15 +242,9 @@ class _GroupSpace:
             if isinstance(op, Gather) and courier.can_load(op) and priced.lowering.masks.keys().isdisjoint(counters):
                 row, buffer = plan.sharing.along_row(op), priced.lowering.writer.buffers[op.buffer]
                 if senders := self._senders(plan.sharing, row):
-                    load = SlotLoad(prod(shapes[op.buffer]), buffer.precision, senders, row is not None)
+                    load = SlotLoad(*shapes[op.buffer], buffer.precision, senders, row is not None)
                     loads[op.buffer] = load, plan.bytes_of(op.buffer)
-        for chosen in courier.choices(loads, self.target):
-            overrun = courier.spare.overrun(((engine, loads[name][0]) for name, engine in chosen.items()), self.target)
-            early = sum(
-                load.tiles * load.senders * tile_bytes(load.precision) for load, _ in map(loads.__getitem__, chosen)
-            )
-            left = (courier.room - sum(loads[name][1] for name in chosen)) // 2  # the rest is for the next layer
-            yield plan._replace(preloaded=chosen, overrun=overrun, early_bytes=early, room_left=left)
+        yield from (plan._replace(early=each) for each in courier.choices(loads, self.target))
 
     def _count_senders(self, sharing: CoreSharing, along_row: bool | None) -> int:
         """0 unless the courier has a core among those that share each block. It cannot read a bank's shard."""
@@ -264,7 +258,7 @@ class _GroupSpace:
         blocks, counts, priced, shapes = plan.blocks, plan.counts, plan.priced, plan.shapes
         loops = {counter: counts[dimension] for counter, dimension in priced.lowering.writer.loops.items()}
         in_place = self._in_place(plan, shapes, loops)
-        laid = in_place.keys() | plan.preloaded.keys()
+        laid = in_place.keys() | plan.preloaded
         size = sum(plan.bytes_of(name) for name in shapes if name not in laid)
         if any(op.cached for op in priced.transfers.values()):
             size += CACHES * CACHE_TILES * tile_bytes(Precision.Bf16)
@@ -291,7 +285,7 @@ class _GroupSpace:
 
     def _is_lost(self, plan: GroupPlan) -> bool:
         """Whether pieces could not save it, which take less of L1 and of the courier's time."""
-        return plan.excess > MOST_EXCESS or (self.objective.is_time and plan.floor - plan.overrun > self._least)
+        return plan.excess > MOST_EXCESS or (self.objective.is_time and plan.floor - plan.early.overrun > self._least)
 
     def _is_at_floor(self, plan: GroupPlan) -> bool:
         return self.objective.is_time and not plan.excess and plan.cycles <= plan.floor + 1
