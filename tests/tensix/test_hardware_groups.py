@@ -12,7 +12,7 @@ from support import models
 from support.array_programs import random_array_program
 from support.paths import SHARED
 from support.tensix import CHIPS, HOST, needs_host
-from support.tensix_groups import HALVED, KINDS, Arrays, error, first_layer, graph_of, layers, seeded
+from support.tensix_groups import HALVED, KINDS, Arrays, bottlenecks, error, first_layer, graph_of, layers, seeded
 
 import meshloom
 from meshloom.emit import metalium
@@ -138,6 +138,18 @@ def test_a_whole_network_matches_onnxruntime(chip, name, tmp_path):
     output, exact = session.get_outputs()[0].name, session.run(None, arrays)[0]
     found = outputs(result, arrays, tmp_path)[output]
     assert_predicted(relative(found, exact), relative(ours.outputs[output], exact), 5e-2)
+
+
+@pytest.mark.parametrize(("dtype", "limit"), [("bf16", 1e-2), ("bfp8", 5e-2)])
+@pytest.mark.parametrize("chip", CHIPS)
+def test_layers_that_preload_for_one_another(chip, dtype, limit, tmp_path):
+    path = bottlenecks(tmp_path / "m.onnx")
+    result = meshloom.compile(meshloom.load(path, dtype=dtype), chip, set={"mesh.rows": 2, "mesh.cols": 4})
+    ours = result.simulate()
+    arrays, ((name, predicted),) = {"x": ours.inputs["x"].astype(np.float32)}, ours.outputs.items()
+    assert '"offsets"' in result.code()["program.json"]
+    exact, found = onnxruntime.InferenceSession(path).run(None, arrays)[0], outputs(result, arrays, tmp_path)[name]
+    assert_predicted(relative(found, exact), relative(predicted, exact), limit)
 
 
 PEER = """
