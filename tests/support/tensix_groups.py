@@ -232,7 +232,7 @@ KINDS = {
 }
 
 
-HALVED = {"rows": {"m": 800, "n": 224, "k": 256}, "columns": {"m": 128, "n": 256, "k": 256}}
+HALVED = {"rows": {"m": 800, "n": 224, "k": 256}, "columns": {"m": 128, "n": 128, "k": 256}}
 """Sizes of `biased` whose rows, or columns, four Wormhole cores in a line share out, with the other operand in halves.
 The first is tall enough for its bias to be repeated down a tile."""
 

@@ -20,13 +20,13 @@ from meshloom.target.load import load_target
 from meshloom.verify import certify
 from meshloom.verify.tensix import handovers
 
-MESH = {"mesh.rows": 2, "mesh.cols": 4}
+MESH = {"mesh.rows": 2, "mesh.cols": 2}
 
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    path = bottlenecks(tmp_path_factory.mktemp("model") / "m.onnx")
-    return meshloom.compile(meshloom.load(path, dtype="bfp8"), "wormhole", set=MESH)
+    path = bottlenecks(tmp_path_factory.mktemp("model") / "m.onnx", side=8)
+    return meshloom.compile(path, "wormhole", set=MESH)
 
 
 @pytest.fixture(scope="module")
