@@ -139,6 +139,16 @@ class TripCounter:
                 self._known[number] = TripCounts(tuple(group for each in found for group in each.groups), counted)
         return self._known[number]
 
+    def by_longer_steps(self, function: Function) -> "TripCounter":
+        """For a function with the same loops over the same ranges, which then needs no run of its own."""
+        counter = TripCounter(function, self._args, self._source)
+        for number in counter._open:
+            old, new, counts = self._loops[number], counter._loops[number], self.of(number)
+            factor = new.step // old.step if isinstance(old, For) and isinstance(new, For) else 1
+            groups = tuple((ceil_div(lengths, factor), repeats) for lengths, repeats in counts.groups)
+            counter._known[number] = counts._replace(groups=groups)
+        return counter
+
     def _in_source(self, number: int) -> int | None:
         """The source's number for a loop whose top-level statement stands once in both."""
         assert self._source

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 
 from meshloom.analysis import variables
 from meshloom.ir import walk
@@ -10,6 +11,7 @@ from meshloom.ir.ops import Kind
 from meshloom.ir.precision import Precision
 from meshloom.mapping.lowering import nest
 from meshloom.mapping.lowering.dependence import accesses
+from meshloom.mapping.lowering.forwarding import Forwarded, after_stores, stores_last
 from meshloom.mapping.lowering.linear import Forms
 from meshloom.mapping.lowering.nest import Assertion, Item, Nest, NestLoop, NestValue, Put, upstream
 from meshloom.mapping.lowering.order import pruned
@@ -33,7 +35,9 @@ class Lowering:
         self.values = NestValues(fixed)
         self.parameters = {each.name: self.values.argument(each.name, each.kind) for each in function.scalars}
 
-    def passage(self, start: int, stop: int, env: Env, spread: Spread | None) -> tuple[Nest, Env]:
+    def passage(
+        self, start: int, stop: int, env: Env, spread: Spread | None, forwarded: Forwarded = frozenset()
+    ) -> tuple[Nest, Env]:
         """The nest of statements `start` to `stop`, and the variables as the following passage finds them.
 
         What only the nest can know passes on as an output, and what depends on arguments alone is computed again.
@@ -41,7 +45,7 @@ class Lowering:
         body, rest = self.function.body[start:stop], self.function.body[stop:]
         returned = variables.returned(self.function)
         live = variables.live_before(rest, set(returned))
-        walker = _Walker(self, body, spread, len(walk.loops(self.function.body[:start])))
+        walker = _Walker(self, body, spread, len(walk.loops(self.function.body[:start])), forwarded)
         env = walker.block(body, dict(env), walker.true, live)
         kinds = {name: var.kind for name, var in variables.assigned(self.function.body).items()}
         outputs, after = {}, {}
@@ -56,8 +60,10 @@ class Lowering:
 
 
 class _Walker:
-    def __init__(self, lowering: Lowering, body: Iterable[Stmt], spread: Spread | None, first_loop: int) -> None:
-        self.values, self.spread = lowering.values, spread
+    def __init__(
+        self, lowering: Lowering, body: Iterable[Stmt], spread: Spread | None, first_loop: int, forwarded: Forwarded
+    ) -> None:
+        self.values, self.spread, self.forwarded = lowering.values, spread, forwarded
         self.floats = {array.name for array in lowering.function.arrays if array.precision.is_float}
         self.rounded = {
             each.name for each in lowering.function.arrays if each.precision is not Precision.Fp32
@@ -72,6 +78,8 @@ class _Walker:
         self.number = first_loop
         self.versions: Counter[str] = Counter()
         self.loads: dict[tuple[object, ...], NestValue] = {}
+        self.passed: dict[str, list[Put]] = {}
+        """For each array that this loop forwards, its stores so far, which the loads go ahead of."""
 
     def variable(self, env: Env, name: str, kind: Kind) -> NestValue:
         return env.get(name) or self.values.const(0.0 if kind == "float" else 0)
@@ -101,7 +109,16 @@ class _Walker:
             carries = frozenset().union(*(each.carries for each in index))
             self.loads[key] = NestValue("load", index, kind, load.span, self.scope, load.array, carries)
             self.items.append(self.loads[key])
-        return self.loads[key]
+        return after_stores(self.loads[key], self.passed.get(load.array, ()), self.values, load.span)
+
+    def _store(self, store: Put) -> None:
+        self.items.append(store)
+        if store.array in self.passed:
+            self.passed[store.array].append(replace(store))  # a branch may yet merge it with another
+            return
+        self.versions[store.array] += 1
+        if store.guard.constant and store.array not in self.rounded:
+            self.loads[store.array, store.index, self.versions[store.array], self.scope] = store.value
 
     def block(self, body: tuple[Stmt, ...], env: Env, path: NestValue, live: set[str]) -> Env:
         """Runs `body` where `path` is not 0. `live` are the variables that are read after it."""
@@ -115,12 +132,7 @@ class _Walker:
                 case Assign():
                     env[statement.target.name] = read[0]
                 case Store():
-                    self.items.append(Put(statement.array, tuple(read[:-1]), read[-1], path, span, self.scope))
-                    self.versions[statement.array] += 1
-                    if path.constant and statement.array not in self.rounded:
-                        self.loads[statement.array, tuple(read[:-1]), self.versions[statement.array], self.scope] = (
-                            read[-1]
-                        )
+                    self._store(Put(statement.array, tuple(read[:-1]), read[-1], path, span, self.scope))
                 case Check():
                     holds = self.values.select(path, read[0], self.true, span)
                     self.items += [] if holds.constant else [Assertion(holds, statement.message, span)]
@@ -169,14 +181,33 @@ class _Walker:
 
         outside = self.items, self.scope
         self.items, self.scope, self.number = loop.body, loop, self.number + 1
+        self.passed = {
+            name: [] for number, name in self.forwarded if number == loop.number and name not in self.rounded
+        }
         inner = self.block(source.body, inner, self.true, live)
         if isinstance(source, While):
             loop.again = self.expression(source.condition, inner)
-        self.items, self.scope = outside
+        loop.body = _without_overwritten(stores_last(loop.body, self.passed, self.values))
+        self.versions.update(self.passed.keys())
+        (self.items, self.scope), self.passed = outside, {}
         self.items.append(loop)
         for carry in loop.carries:
             carry.next = inner[carry.variable]
         return results(loop, self.values, self.spread)
+
+
+def _without_overwritten(body: list[Item]) -> list[Item]:
+    """Without the stores to an element that is sure to be stored again before anything can load it."""
+    kept, later = [], set[tuple[str, tuple[NestValue, ...]]]()
+    for item in reversed(body):
+        if isinstance(item, Put):
+            if (item.array, item.index) in later and item.value.kind == "float":
+                continue
+            later |= {(item.array, item.index)} if item.guard.constant else set()
+        elif not isinstance(item, Assertion):
+            later = {each for each in later if isinstance(item, NestValue) and each[0] != item.detail}
+        kept.append(item)
+    return kept[::-1]
 
 
 def _store_pairs(then: list[Item], otherwise: list[Item], forms: Forms) -> Iterator[tuple[Put, Put]]:

@@ -5,24 +5,34 @@ from dataclasses import replace
 from itertools import product
 from math import inf
 
-from meshloom.analysis.polyhedra import Piece, Polyhedra, dependences, pairs
+from meshloom.analysis.polyhedra import Piece, Polyhedra, Variable, dependences, pairs
 from meshloom.ir import walk
 from meshloom.ir.affine import Affine, single
 from meshloom.ir.function import ArrayVar, Function
 from meshloom.ir.rewrites import Rewrite
 from meshloom.transform.loops.generation import LoopGenerator, Unwritable, times_of
 from meshloom.transform.loops.names import FreshNames
+from meshloom.transform.loops.recent_values import kept_apart
 from meshloom.transform.loops.schedules import Band, Freedom, Outline, best_schedule, in_one_pass, ties
 from meshloom.transform.loops.storage import stand_ins
 
 MAX_PIECES = 24
+MAX_SWEEPS = 40
+"""Sweeps that are only fused, in their order, leave the search less to try."""
 _PROMISE = 1.1
 
 
 def reschedules(function: Function, start: int, stop: int, outline: Outline, fusing: bool = False) -> Iterator[Rewrite]:
-    """Other forms of the top-level statements `start` to `stop`: first with every scalar still a scalar, then with
+    """The forms of all the `orders`."""
+    return (form for forms in orders(function, start, stop, outline, fusing) for form in forms)
+
+
+def orders(
+    function: Function, start: int, stop: int, outline: Outline, fusing: bool = False
+) -> Iterator[list[Rewrite]]:
+    """Other orders of the top-level statements `start` to `stop`: first with every scalar still a scalar, then with
     copies where those promise more, then split round a pivot or at a diagonal. With `fusing`, only one that is a
-    single nest.
+    single nest. Each has a form for each way to keep its values.
 
     Only `function.sizes` are taken as constants.
     """
@@ -39,7 +49,8 @@ def reschedules(function: Function, start: int, stop: int, outline: Outline, fus
         if cycles < least and (len(nodes) == 1 or not fusing):
             least = cycles / _PROMISE
             notes = [f"line {part.body[0].span.line} is split round a pivot" for part in each if part not in pieces]
-            yield from filter(None, [_rewrite(nest, each, nodes, outline, notes)])
+            forms = [form for recent in (False, True) if (form := _rewrite(nest, each, nodes, outline, notes, recent))]
+            yield from [forms] if forms else ()
     halves = {} if fusing else {piece: found for piece in pieces if (found := _halves(piece))}
     parts = [part for piece in pieces for part in halves.get(piece, [piece])]
     if halves and len(parts) <= MAX_PIECES:
@@ -47,7 +58,8 @@ def reschedules(function: Function, start: int, stop: int, outline: Outline, fus
             parts, outline, True, dict(item for each in halves.values() for item in each.items())
         )
         notes = [f"line {piece.body[0].span.line} is split at the diagonal" for piece in halves]
-        yield from filter(None, [_rewrite(nest, parts, nodes, outline, notes)]) if cycles < least else ()
+        if cycles < least and (form := _rewrite(nest, parts, nodes, outline, notes)):
+            yield [form]
 
 
 def fused_sweeps(
@@ -56,7 +68,7 @@ def fused_sweeps(
     """The loop at `place` with the nests inside it fused. The `kept` arrays get no copies."""
     nest = Polyhedra(function, place, place + 1, kept)
     pieces = nest.running_pieces()
-    nodes = best_schedule(pieces, outline, tied=True, freedom=freedom)[0] if 0 < len(pieces) <= MAX_PIECES else ()
+    nodes = best_schedule(pieces, outline, tied=True, freedom=freedom)[0] if 0 < len(pieces) <= MAX_SWEEPS else ()
     return _rewrite(nest, pieces, nodes, outline, []) if nodes else None
 
 
@@ -115,10 +127,19 @@ def _is_carried(piece: Piece, level: int) -> bool:
 
 
 def _rewrite(
-    nest: Polyhedra, pieces: Sequence[Piece], nodes: Sequence[Band | Piece], outline: Outline, notes: list[str]
+    nest: Polyhedra,
+    pieces: Sequence[Piece],
+    nodes: Sequence[Band | Piece],
+    outline: Outline,
+    notes: list[str],
+    recent: bool = False,
 ) -> Rewrite | None:
-    """None if it would change nothing, or cannot be written."""
+    """None if it would change nothing, or cannot be written. With `recent`, a large array's last few wavefronts get a
+    small one of their own."""
     function, names = nest.function, FreshNames(nest.function)
+    apart = kept_apart(nest, nodes, names, outline.memory) if recent else None
+    if recent and not apart:
+        return None
     if (moved := stand_ins(nest, pieces, nodes, times_of(nodes), names, outline)) is None:
         return None
     spans = [statement.span for statement in walk.statements(function.body)]
@@ -132,6 +153,11 @@ def _rewrite(
             )
         elif variable.name in nest.temporaries:
             notes.append(f"the array {variable.name} becomes a scalar")
+    if apart and Variable(apart.variable.name) in moved:
+        return None
+    if apart:
+        notes.append(f"the latest values of {apart.variable.name} are kept apart")
+        nodes, moved = apart.nodes, moved | {apart.variable: apart.ring}
     if not notes:
         return None
     try:

@@ -1,26 +1,29 @@
 """Copies statements into new loops, and keeps the witness that says which of the source's each one is."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
+from functools import partial, reduce
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from meshloom.analysis.polyhedra import size
+from meshloom.analysis.polyhedra import Polyhedra, size
 from meshloom.errors import Span
 from meshloom.ir import walk
 from meshloom.ir.affine import Affine, linear, spelled
-from meshloom.ir.function import Apply, ArrayVar, Assign, Const, Expr, Function, Load, Stmt, Store, Var
+from meshloom.ir.function import Apply, ArrayVar, Assign, Const, Expr, For, Function, Load, Stmt, Store, Var
 from meshloom.ir.rewrites import Rewrite
 from meshloom.ir.walk import Body
 
 
 class StandIn(NamedTuple):
     """A scalar in place of a variable; or an array whose index is `prefix`, then the variable's own. In a
-    `ring`, the first of those is taken modulo its axis."""
+    `ring`, the first of those is taken modulo its axis. With a `skew`, the first is the sum of them all times those
+    factors, and the last that has a factor is left out."""
 
     holder: Var | ArrayVar
     prefix: tuple[Affine, ...] = ()
     ring: bool = False
+    skew: tuple[int, ...] = ()
 
 
 StandInFinder = Callable[[str, bool], StandIn | None]
@@ -44,6 +47,23 @@ class Copier:
         """A copy that only keeps its values in other places."""
         self._origins[id(new)] = new, *self._origins[id(old)][1:]
         return new
+
+    def with_loops(self, nest: Polyhedra, places: Collection[int], change: Callable[[For, int], Body]) -> Body:
+        """The nest's statements, with a `change` to the outermost of the loops that have these numbers."""
+
+        def block(body: Body, first: int) -> Body:
+            made: list[Stmt] = []
+            for at, statement in enumerate(body):
+                place = first + size(body[:at])
+                if isinstance(statement, For) and place in places:
+                    made += change(statement, place)
+                elif any(place < inner < place + size([statement]) for inner in places):
+                    made.append(walk.with_blocks(statement, partial(block, first=place + 1)))
+                else:
+                    made += self.copy((statement,), place, {})
+            return tuple(made)
+
+        return block(nest.function.body[nest.start : nest.stop], size(nest.function.body[: nest.start]))
 
     def step(self, function: Function, span: range, body: Body, added: list[ArrayVar], notes: list[str]) -> Rewrite:
         """The step that puts `body` for the top-level statements in `span`. Local arrays that go unused are dropped.
@@ -95,11 +115,22 @@ class _Renaming:
             return old if isinstance(old, Var) else Load(name, index, old.span)
         if isinstance(stand_in.holder, Var):
             return stand_in.holder
-        if stand_in.ring:
-            index = (Apply("mod", (index[0], Const(stand_in.holder.shape[len(stand_in.prefix)])), span), *index[1:])
+        index = ring_index(stand_in, index, span) if stand_in.ring else index
         prefix = (spelled(form.substituted(self._values), span) for form in stand_in.prefix)
         return Load(stand_in.holder.name, (*prefix, *index), span)
 
 
+def ring_index(ring: StandIn, index: tuple[Expr, ...], span: Span) -> tuple[Expr, ...]:
+    assert isinstance(ring.holder, ArrayVar)
+    first, dropped = index[0], max((at for at, factor in enumerate(ring.skew) if factor), default=0)
+    if ring.skew:
+        terms = (Apply("mul", (Const(factor), each), span) for factor, each in zip(ring.skew, index, strict=True))
+        first = plain(reduce(lambda a, b: Apply("add", (a, b), span), terms), span)
+    slot = Apply("mod", (first, Const(ring.holder.shape[len(ring.prefix)])), span)
+    return slot, *index[:dropped], *index[dropped + 1 :]
+
+
 def plain(expression: Expr, span: Span) -> Expr:
+    if isinstance(expression, Apply) and expression.op == "mod":
+        return replace(expression, args=(plain(expression.args[0], span), expression.args[1]))
     return spelled(form, span) if (form := linear(expression)) else expression

@@ -1,18 +1,20 @@
 """Unrolls loops. The copies of a body get units and copies of their arrays of their own, so they run at once."""
 
 from collections.abc import Mapping
-from functools import partial
 
 from msgspec.structs import replace
 
 from meshloom.analysis import variables
-from meshloom.analysis.polyhedra import AffineLoop, Polyhedra, size
+from meshloom.analysis.polyhedra import AffineLoop, Polyhedra
 from meshloom.ir import walk
 from meshloom.ir.affine import Affine, single, spelled
-from meshloom.ir.function import Apply, Const, For, Stmt
+from meshloom.ir.function import Apply, Const, For
 from meshloom.ir.rewrites import Rewrite
 from meshloom.ir.walk import Body
 from meshloom.transform.loops.statements import Copier
+
+MAX_STATEMENTS = 48
+"""In the body of a loop that is unrolled for its recurrence's sake."""
 
 
 def length(loop: AffineLoop) -> int | None:
@@ -32,20 +34,11 @@ def unrolled(nest: Polyhedra, factors: Mapping[AffineLoop, int]) -> Rewrite:
     function, copier, notes = nest.function, Copier(), []
     by_place = {loop.place: loop for loop in factors}
 
-    def block(body: Body, first: int) -> Body:
-        made: list[Stmt] = []
-        for at, statement in enumerate(body):
-            place = first + size(body[:at])
-            if isinstance(statement, For) and (loop := by_place.get(place)):
-                notes.append(f"the loop at line {statement.span.line} is unrolled {factors[loop]} times")
-                made += _unrolled(statement, loop, factors[loop], copier)
-            elif any(place < inner < place + size([statement]) for inner in by_place):
-                made.append(walk.with_blocks(statement, partial(block, first=place + 1)))
-            else:
-                made += copier.copy((statement,), place, {})
-        return tuple(made)
+    def rewritten(loop: For, place: int) -> Body:
+        notes.append(f"the loop at line {loop.span.line} is unrolled {factors[by_place[place]]} times")
+        return _unrolled(loop, by_place[place], factors[by_place[place]], copier)
 
-    body = block(function.body[nest.start : nest.stop], size(function.body[: nest.start]))
+    body = copier.with_loops(nest, by_place.keys(), rewritten)
     return copier.step(function, range(nest.start, nest.stop), body, [], notes)
 
 

@@ -37,6 +37,7 @@ from meshloom.verify.steps import functions
 
 Location = Var | Load
 _END = 2**31
+_WIDENED = [Precision.Int32, Precision.Int64]
 MAX_COPIES = 16
 """How many copies in a row a value is followed through."""
 
@@ -107,12 +108,12 @@ class _Flows:
         if not isinstance(copy, Assign | Store) or not isinstance(copy.value, Location):
             raise Refuted(fault)
         places = copy.value, _target(copy)
-        require(len({_format(place, self.arrays[1]) for place in places}) == 1, fault)
+        formats = [_format(place, self.arrays[1]) for place in places]
+        require(formats[0] is formats[1] or formats == _WIDENED, fault)
         load, store = (f"Copy{own.place}_{side}[{_vector(own)}]" for side in (0, 1))
         for writes, (place, point) in enumerate(zip(places, (load, store), strict=True)):
-            sums = [sum_of(each, known) for each in _index(place)]
-            require(None not in sums and _name(place) not in known, fault)
-            axes = [text(each or {}) for each in sums]
+            axes = [_axis(each, known) or "" for each in _index(place)]
+            require(all(axes) and _name(place) not in known, fault)
             shape = self.arrays[1][place.array].shape if isinstance(place, Load) else ()
             inside = _points(
                 own._replace(facts=tuple(f"0 <= {axis} < {length}" for axis, length in zip(axes, shape, strict=True)))
@@ -279,7 +280,8 @@ class _Comparison:
                 decided.append([(each, length) for each, length in axes if not _axis(each, known)])
         # A store that does not fit its array stops the run, as an integer that does not fit the design does.
         narrows = isinstance(old, Var) and formats == [Precision.Int64, Precision.Int32]
-        require(formats[0] is formats[1] or narrows, f"{self.fault}: it keeps a value in another format")
+        widens = formats == _WIDENED and not writes
+        require(formats[0] is formats[1] or narrows or widens, f"{self.fault}: it keeps a value in another format")
         for first, second in zip_longest(*decided):
             require(first and second and first[1] == second[1], self.fault)
             yield from self._expressions(first[0], second[0])

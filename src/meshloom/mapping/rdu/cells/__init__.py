@@ -1,20 +1,27 @@
 """Maps a function onto an RDU: cuts it into phases, then places and routes the best schedule of each."""
 
 from collections.abc import Mapping
-from typing import Any
+from contextlib import suppress
+from math import inf
+from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
+from meshloom.cost.cells.phase import PhaseModel
 from meshloom.design.design import FORMAT, Design
+from meshloom.design.wiring import Wiring
 from meshloom.errors import Refused
 from meshloom.ir.function import Function
 from meshloom.ir.rewrites import Rewrite
 from meshloom.ir.workload import Options
 from meshloom.mapping.rdu.cells.phases import Phases, cost, streamed_again
 from meshloom.mapping.rdu.cells.problem import CellsProblem
-from meshloom.mapping.rdu.cells.search import PlanSearch
+from meshloom.mapping.rdu.cells.search import SURE_GAIN, PlanSearch
 from meshloom.mapping.rdu.cells.shared_phases import side_by_side
 from meshloom.target.rdu import Rdu
+
+if TYPE_CHECKING:
+    from meshloom.mapping.rdu.cells.optimiser import Optimiser
 
 MAX_ROUTED = 3
 
@@ -40,17 +47,39 @@ def _routed(source: Function, steps: tuple[Rewrite, ...], searches: list[PlanSea
         side_by_side(searches, design) if source.is_fused and len(searches) > 1 and problem.options.share == 1 else None
     )
     placed = dict(enumerate(beside.phases, beside.shared.first)) if beside else {}
-    phases = tuple(placed.get(at) or search.routed() for at, search in enumerate(searches))
+    total = cost(searches)
+    phases = tuple(
+        placed.get(at) or search.routed(search.cost / total if total < inf else 0) for at, search in enumerate(searches)
+    )
     return replace(design, phases=phases, shared=(beside.shared,) if beside else ())
 
 
 def _optimised(phases: Phases, args: Mapping[str, Any]) -> Design:
-    """The fastest variant, or a slower one if that has to be narrowed before it routes."""
+    """Whether a shorter recurrence pays depends on its hops, so where it promises little, the routes decide."""
     from meshloom.mapping.rdu.cells.optimiser import Optimiser
 
-    plain, found = phases.whole(), Optimiser(phases, args)
+    found = Optimiser(phases, args)
+    design, earlier = _fastest(phases, found, found.variants), [*filter(None, found.variants[: found.unshortened])]
+    if design.rewrites and design.rewrites in found.variants[found.unshortened :]:
+        before = found.phases(earlier[-1][-1].function) if earlier else phases
+        if cost(found.phases(design.rewrites[-1].function).whole()) > SURE_GAIN * cost(before.whole()):
+            with suppress(Refused):
+                design = min(_fastest(phases, found, earlier), design, key=_cycles)
+    return replace(design, declined=tuple(found.declined))
+
+
+def _cycles(design: Design) -> float:
+    target, tensors = design.target, {tensor.name: tensor for tensor in design.tensors}
+    assert isinstance(target, Rdu)
+    models = (PhaseModel(phase, target, tensors, Wiring(phase, target.graph)) for phase in design.phases)
+    return sum(model.cycles + target.timing.reconfigure_cycles for model in models)
+
+
+def _fastest(phases: Phases, found: "Optimiser", variants: list[tuple[Rewrite, ...]]) -> Design:
+    """The fastest variant, or a slower one if that has to be narrowed before it routes."""
+    plain = phases.whole()
     designs: list[tuple[float, Design]] = []
-    for steps in (*found.variants[::-1][:MAX_ROUTED], ()):
+    for steps in (*variants[::-1][:MAX_ROUTED], ()):
         program = steps[-1].result if steps else None
         searches = found.phases(program).whole() if isinstance(program, Function) else plain
         if steps and cost(searches) >= cost(plain):
@@ -66,4 +95,4 @@ def _optimised(phases: Phases, args: Mapping[str, Any]) -> Design:
         designs.append((cost(searches), design))
         if not any(phase.narrowed for phase in design.phases):
             break
-    return replace(min(designs, key=lambda each: each[0])[1], declined=tuple(found.declined))
+    return min(designs, key=lambda each: each[0])[1]

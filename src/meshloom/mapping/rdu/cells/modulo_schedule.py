@@ -14,9 +14,12 @@ from meshloom.mapping.lowering.dependence import Hindrance, NestAccess, distance
 from meshloom.mapping.lowering.nest import Item, NestLoop, NestValue, around, depth, loops
 from meshloom.mapping.rdu.cells.banks import bank_cycles, lane_strides
 from meshloom.mapping.rdu.cells.datapath import Datapath, PlacedAccess, walk_steps
-from meshloom.mapping.rdu.cells.longest_paths import earliest
+from meshloom.mapping.rdu.cells.longest_paths import Constraint, earliest, slacks
 from meshloom.mapping.rdu.cells.partition import is_relayed
 from meshloom.mapping.rdu.cells.wires import Wires
+
+_FOLLOWER_SLACK = 2
+"""Only one of a sequencer's followers is the farthest."""
 
 
 class HopCounts(NamedTuple):
@@ -209,17 +212,41 @@ class Timetable:
         self, edges: list[_Lag], iis: dict[NestLoop | None, int], skip: Hindrance | None = None
     ) -> dict[Hashable, int] | None:
         """The earliest times at these IIs, or None if there are none."""
+        return earliest(self._constraints([edge for edge in edges if edge.loop is None or edge.why != skip], iis))
+
+    def _constraints(self, edges: list[_Lag], iis: dict[NestLoop | None, int]) -> list[Constraint]:
         gaps = {
             key: iis[key[0]] + self._duration(key[1], iis)
             for key in {(edge.loop, edge.between) for edge in edges if edge.loop}
         }
-        active = (edge for edge in edges if edge.loop is None or edge.why != skip)
-        return earliest(
-            [
-                (before, after, cycles - gaps[loop, between] if loop else cycles)
-                for before, after, cycles, loop, _, between in active
-            ]
-        )
+        return [
+            (before, after, cycles - gaps[loop, between] if loop else cycles)
+            for before, after, cycles, loop, _, between in edges
+        ]
+
+    def slack_between(self, loop: NestLoop) -> dict[tuple[int, int], float]:
+        """For two units on a loop's recurrences, how much later the second could hear from the first at the same II.
+        A sequencer's net is as slow as its way to the farthest unit."""
+        edges = [edge for edge in self._recurrences(loop) if edge.loop in (None, loop)]
+        iis, found = {each: bounds.ii for each, bounds in self.bounds.items()}, dict[tuple[int, int], float]()
+        for edge, slack in zip(edges, slacks(self._constraints(edges, iis)), strict=True):
+            first, second = self._unit(edge.before), self._unit(edge.after)
+            if first is not None and second is not None and first != second:
+                found[first, second] = min(slack, found.get((first, second), slack))
+        for inner, sequencer in self.path.sequencers.items():
+            if steered := [slack for (first, _), slack in found.items() if first == sequencer.unit]:
+                followers = {unit for item in walk_steps(self.partition, inner) for unit in self.path.listeners(item)}
+                found |= {
+                    (sequencer.unit, unit): min(steered) + _FOLLOWER_SLACK for unit in followers - {sequencer.unit}
+                }
+        return found
+
+    def _unit(self, event: Hashable) -> int | None:
+        if isinstance(event, NestLoop):
+            return next(iter(self.path.readers(event)), None)
+        if isinstance(event, NestValue):
+            return self.path.source(event).unit
+        return event[1] if isinstance(event, tuple) else event if isinstance(event, int) else None
 
     def _recurrences(self, loop: NestLoop) -> list[_Lag]:
         """The edges that can lie on a cycle through a loop and those inside it. Other loops' trips do not overlap."""

@@ -1,7 +1,11 @@
 """A plan with units and nets. It is timed once with guessed distances, to rank it, and again when it is routed."""
 
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from itertools import count
 from math import prod
+from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
@@ -13,6 +17,7 @@ from meshloom.design.cells import LoopFacts, LoopSchedule, Share
 from meshloom.design.design import Channel, Phase
 from meshloom.design.program import Signal, Wait
 from meshloom.design.wiring import Wiring
+from meshloom.errors import Refused
 from meshloom.ir.formats import Array
 from meshloom.mapping.builder import PhaseBuilder
 from meshloom.mapping.lowering.dependence import hindrance
@@ -23,6 +28,7 @@ from meshloom.mapping.rdu.cells.datapath import Datapath, walk_steps
 from meshloom.mapping.rdu.cells.instances import Instance
 from meshloom.mapping.rdu.cells.modulo_schedule import HopCounts, Timetable
 from meshloom.mapping.rdu.cells.plan import Plan
+from meshloom.mapping.rdu.cells.recurrence_sites import MAX_UNITS, HopCosts, drawn_together
 from meshloom.mapping.rdu.cells.storage import ArrayStorage
 from meshloom.mapping.rdu.cells.streams import attach_direct, connect_storages
 from meshloom.mapping.rdu.cells.wires import Wires
@@ -30,6 +36,28 @@ from meshloom.mapping.rdu.homes import Homes
 from meshloom.mapping.rdu.layout import deepen, lay_out
 
 PLACEMENTS, FEW_UNITS = 16, 16
+DRAWN_PLACEMENTS = 8
+_AMPLE_SLACK = 8
+
+
+def _all_apart(hops: int) -> HopCounts:
+    return HopCounts(lambda network, pin: hops, lambda net: hops, lambda chain: len(chain) - 1)
+
+
+def _hop_costs(tables: list[Timetable], waiting: Mapping[int, float]) -> HopCosts:
+    """A hop with some slack counts for less."""
+    costs = defaultdict[tuple[int, int], float](float)
+    for table in tables:
+        for loop in (loop for loop in table.bounds if loop and loop.number in waiting):
+            for ends, slack in table.slack_between(loop).items():
+                if slack < _AMPLE_SLACK:
+                    costs[ends] += waiting[loop.number] / table.bounds[loop].ii / (1 + slack)
+    return costs
+
+
+class _Layout(NamedTuple):
+    phase: Phase
+    tables: list[Timetable]
 
 
 class Netlist:
@@ -88,27 +116,51 @@ class Netlist:
             join.handshakes.before[0].append(Wait(channel, "token"))
 
     def guessed(self) -> PhaseModel:
-        phase = self._timed(
-            HopCounts(lambda network, pin: GUESSED_HOPS, lambda net: GUESSED_HOPS, lambda chain: len(chain) - 1),
-            alike=True,
-        )
+        phase = self._timed(self._tables(_all_apart(GUESSED_HOPS), alike=True))
         return PhaseModel(phase, self.problem.target, self.problem.tensors, None)
 
-    def routed(self, guess: PhaseModel) -> Phase:
-        """A recurrence that crosses units pays for each hop on every trip, so it gets the best of some placements."""
-        target, tensors = self.problem.target, self.problem.tensors
-        crosses = any(each.recurrence_ii > target.pcu.stages + 1 for each in guess.schedule.loops)
-        if not crosses or len(guess.phase.units) > FEW_UNITS:
-            return self._placed(guess, 0)
-        phases = (self._placed(guess, attempt) for attempt in range(PLACEMENTS))
-        return min(phases, key=lambda phase: PhaseModel(phase, target, tensors, Wiring(phase, target.graph)).cycles)
-
-    def _placed(self, guess: PhaseModel, attempt: int) -> Phase:
+    def routed(self, guess: PhaseModel, waiting: Mapping[int, float], effort: float) -> Phase:
+        """A recurrence that crosses units pays for each hop on every trip, so it gets the best of some placements.
+        `waiting` has the loops that such recurrences hold up, with their shares of the cycles. With an `effort` of 1,
+        their units are drawn together `DRAWN_PLACEMENTS` times."""
         target, options = self.problem.target, self.problem.options
-        return self.retimed(lay_out(guess.phase, target, replace(options, seed=options.seed ^ attempt)), guess)
+        crosses = any(each.recurrence_ii > target.pcu.stages + 1 for each in guess.schedule.loops)
+        attempts = PLACEMENTS if crosses and len(guess.phase.units) <= FEW_UNITS else 1
+        layouts = [self._placed(guess.phase, guess, attempt) for attempt in range(attempts)]
+        is_free = not (options.reserved or options.occupied) and all(unit.site < 0 for unit in guess.phase.units)
+        if is_free and (attempts := round(DRAWN_PLACEMENTS * effort * sum(waiting.values()) + 0.3)):
+            with suppress(Refused):
+                layouts += self._drawn(layouts[0].phase, guess, waiting, attempts)
+        return min((each.phase for each in layouts), key=self.cycles) if layouts[1:] else layouts[0].phase
+
+    def cycles(self, routed: Phase) -> float:
+        target = self.problem.target
+        return PhaseModel(routed, target, self.problem.tensors, Wiring(routed, target.graph)).cycles
+
+    def _drawn(
+        self, first: Phase, guess: PhaseModel, waiting: Mapping[int, float], attempts: int
+    ) -> Iterator["_Layout"]:
+        """Each attempt gives more weight to the hops that held up the last."""
+        nearest = self._tables(_all_apart(1), alike=False)
+        costs = Counter(_hop_costs(nearest, waiting))
+        for attempt in range(attempts if 0 < len({unit for ends in costs for unit in ends}) <= MAX_UNITS else 0):
+            units = drawn_together(first, costs, self.problem.target.graph, self.problem.options.seed ^ attempt)
+            yield (layout := self._placed(replace(guess.phase, units=units), guess, attempt, patient=False))
+            if all(a.bounds == b.bounds for a, b in zip(layout.tables, nearest, strict=True)):
+                return
+            costs.update({ends: cost for ends, cost in _hop_costs(layout.tables, waiting).items() if ends in costs})
+
+    def _placed(self, phase: Phase, guess: PhaseModel, attempt: int, patient: bool = True) -> "_Layout":
+        target, options = self.problem.target, self.problem.options
+        return self._layout(
+            lay_out(phase, target, replace(options, seed=options.seed ^ attempt), patient=patient), guess
+        )
 
     def retimed(self, placed: Phase, guess: PhaseModel) -> Phase:
         """The guessed phase, timed by the routes that it has been given."""
+        return self._layout(placed, guess).phase
+
+    def _layout(self, placed: Phase, guess: PhaseModel) -> "_Layout":
         target = self.problem.target
         wiring = Wiring(placed, target.graph)
         distances = HopCounts(
@@ -116,13 +168,13 @@ class Netlist:
             lambda net: wiring.hops[net] or 0,
             lambda chain: wiring.along(chain) or 0,
         )
-        phase = replace(self._timed(distances, alike=False), units=placed.units, nets=placed.nets, router=placed.router)
-        return deepen(phase, target, guess.token_cycles)
+        tables = self._tables(distances, alike=False)
+        phase = replace(self._timed(tables), units=placed.units, nets=placed.nets, router=placed.router)
+        return _Layout(deepen(phase, target, guess.token_cycles), tables)
 
-    def _timed(self, distances: HopCounts, alike: bool) -> Phase:
+    def _tables(self, distances: HopCounts, alike: bool) -> list[Timetable]:
         """Where all instances are `alike`, the first one's cells stand in for the others'."""
-        plan, problem = self.plan, self.problem
-        tables: list[Timetable] = []
+        problem, tables = self.problem, list[Timetable]()
         for number, stage in enumerate(self.stages):
             own = stage is self.join or not alike or not number
             tables.append(
@@ -130,9 +182,14 @@ class Netlist:
                 if own
                 else tables[0]
             )
+        return tables
+
+    def _timed(self, tables: list[Timetable]) -> Phase:
+        plan, problem = self.plan, self.problem
+        for number, (stage, table) in enumerate(zip(self.stages, tables, strict=True)):
             outputs = plan.cells.outputs if stage is self.join or not plan.tops else {}
             shares = self._shares(stage, number)
-            compute = records.compute(tables[-1], self.wires, shares, outputs, problem.width, plan.cells.nest.fixed)
+            compute = records.compute(table, self.wires, shares, outputs, problem.width, plan.cells.nest.fixed)
             self.builder.program(stage.stage, stage.handshakes.program([compute], stage.tiles.counts), stage.path.units)
         return self.builder.finish(self._schedule(tables[: len(self.instances)]))
 

@@ -1,13 +1,13 @@
 """Chooses loop transformations by the model: steps are kept if their phases cost less than those that they replace."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import accumulate, islice, pairwise
 from math import inf, isqrt
 from typing import Any, NamedTuple
 
 from meshloom.analysis import variables
-from meshloom.analysis.polyhedra import Polyhedra
+from meshloom.analysis.polyhedra import Polyhedra, size
 from meshloom.analysis.trip_counts import TripCounter
 from meshloom.errors import BadInput, Refused
 from meshloom.ir import walk
@@ -17,10 +17,15 @@ from meshloom.ir.rewrites import Rewrite
 from meshloom.mapping.rdu.cells import time_depths
 from meshloom.mapping.rdu.cells.phases import Phases, cost, streamed_again
 from meshloom.mapping.rdu.cells.problem import CellsProblem
+from meshloom.mapping.rdu.cells.search import SURE_GAIN
 from meshloom.transform.loops import blocks, scans, time_steps, unrolling
+from meshloom.transform.loops.batches import batched
+from meshloom.transform.loops.commoning import carried_on
+from meshloom.transform.loops.jamming import jammed
 from meshloom.transform.loops.propagation import propagated
-from meshloom.transform.loops.reschedule import fused_sweeps, reschedules, streamed_once
+from meshloom.transform.loops.reschedule import fused_sweeps, orders, reschedules, streamed_once
 from meshloom.transform.loops.schedules import Freedom, Outline
+from meshloom.transform.loops.tables import in_registers
 from meshloom.transform.unrolling import unroll
 
 LEAST_GAIN = 1.05
@@ -28,6 +33,8 @@ _LEAST_SHARE = 0.02
 """A nest with less of the function's time is left alone."""
 _FACTORS = (3, 7, 11)
 """Odd, so that the lanes of an unrolled loop still fall in different banks."""
+_GROUPS = (2, 3, 4, 6)
+"""How many iterations may share one way through a memory unit."""
 _SHORT = 8
 """A loop of up to this many iterations is unrolled whole."""
 _MAX_LOOPS = 96
@@ -51,7 +58,8 @@ class Variant(NamedTuple):
 
 class Optimiser:
     """`source` is the function with the arguments that steps build in among its sizes. Each of `variants` is a list of
-    steps that the model finds faster than the one before. `declined` says which steps it does not."""
+    steps that the model finds faster than the one before. `declined` says which steps it does not.
+    The variants from number `unshortened` on only add steps that shorten recurrences."""
 
     def __init__(self, phases: Phases, args: Mapping[str, Any]) -> None:
         problem, searches = phases.problem, phases.whole()
@@ -76,6 +84,12 @@ class Optimiser:
                 if isinstance(self._function.body[place], For | While):
                     self._improve(place)
         self._fuse()
+        self.unshortened = len(self.variants)
+        searches = self.phases(self._function).whole()
+        for passage in reversed([each.passage for each in searches if each.waiting and each.cost > self._least]):
+            for place in reversed(range(passage.start, passage.stop)):
+                if isinstance(self._function.body[place], For | While):
+                    self._shorten(place)
 
     def phases(self, function: Function) -> Phases:
         if id(function) not in self._phases:
@@ -123,7 +137,7 @@ class Optimiser:
         for outline in (self._outline, self._outline._replace(instances=1)):
             best = min(found, key=lambda each: each.cost)
             if best.cost > self._least and _linked_runs(best.function, outline.memory, range(best.start, best.stop)):
-                steps = islice(reschedules(function, run.start, run.stop, outline), 1)
+                steps = next(orders(function, run.start, run.stop, outline), [])
                 found += [self._after(found[0], step) for step in steps]
         self._keep(found[0], found)
 
@@ -166,7 +180,11 @@ class Optimiser:
         near = [each for each in found if each.cost < 4 * found[0].cost]
         for base in [*near[:2], *(each for each in near[2:] if _gathers(each) and not any(map(_gathers, near[:2])))]:
             found += self._unrolled(base)
-        self._keep(plain, [*found, *self._pipelined(plain)])
+        found += self._pipelined(plain)
+        best = min(found, key=lambda each: each.cost)
+        for rival in (each for each in near[:2] if each is not best and self._waits(each)):
+            found += [each for each in self._jammed(rival) if each.cost < SURE_GAIN * best.cost]
+        self._keep(plain, found)
 
     def _made_affine(self, plain: Variant) -> Variant | None:
         """With fixed bounds for the loops that can have them. The passes of a nest that needs it are written out."""
@@ -226,11 +244,14 @@ class Optimiser:
 
     def _pipelined(self, plain: Variant) -> Iterator[Variant]:
         """A time loop on arrays that stay on the chip, to two depths; and one that streams them, if it goes far
-        deeper."""
+        deeper. One that still waits for its last sweep is tried as deep as the chip has room for."""
         nest = Polyhedra(plain.function, plain.start, plain.stop)
         resident, streamed = time_depths.deepest(nest, self._problem.target)
-        yield from islice(self._time_unrolled(plain, nest, resident, streamed=False), 2)
-        if streamed > 2 * resident:
+        usual = min(resident, time_depths.usual(nest))
+        yield from (found := list(islice(self._time_unrolled(plain, nest, usual, streamed=False), 2)))
+        if found and resident >= 2 * usual and self._waits(found[0]):
+            yield from islice(self._time_unrolled(plain, nest, resident, streamed=False), 1)
+        if streamed > 2 * usual:
             yield from islice(
                 (each for each in self._time_unrolled(plain, nest, streamed, streamed=True) if each.cost < inf), 1
             )
@@ -245,6 +266,50 @@ class Optimiser:
             freedom: Freedom = "one nest" if streamed else "in order"
             if second := fused_sweeps(first.function, place, self._outline, versions, freedom):
                 yield self._after(plain, first, second)
+
+    def _waiting(self, variant: Variant) -> dict[int, float]:
+        """The statement numbers of its loops that wait for a recurrence, with their cycles."""
+        body = variant.function.body
+        numbers = [at for at, each in enumerate(walk.statements(body)) if isinstance(each, For | While)]
+        own = range(size(body[: variant.start]), size(body[: variant.stop]))
+        searches = self.phases(variant.function).of(variant.start, variant.stop) if variant.cost < inf else []
+        slow = (each for each in searches if each.is_slow and each.cost > self._least)
+        found = ((numbers[loop], share * each.cost) for each in slow for loop, share in each.waiting.items())
+        return {place: cycles for place, cycles in found if place in own}
+
+    def _waits(self, variant: Variant) -> bool:
+        """Whether recurrences take over a third of its time."""
+        return 3 * sum(self._waiting(variant).values()) > variant.cost
+
+    def _jammed(self, base: Variant) -> Iterator[Variant]:
+        nest, waiting = Polyhedra(base.function, base.start, base.stop), self._waiting(base)
+        return self._while_it_pays(base, (jammed(nest, waiting, factor) for factor in _GROUPS))
+
+    def _shorten(self, place: int) -> None:
+        """Takes memory units out of a statement's recurrences, or passes through them less often."""
+        function = self._function
+        if not (waiting := self._waiting(plain := self._plain(function, place, place + 1))):
+            return
+        found = list(self._jammed(plain))
+        found += self._while_it_pays(plain, (self._counted(batched(function, waiting, factor)) for factor in _GROUPS))
+        found += self._while_it_pays(plain, [carried_on(Polyhedra(function, place, place + 1), waiting)])
+        found += self._while_it_pays(plain, [self._counted(in_registers(function, place))])
+        self._keep(plain, found)
+
+    def _counted(self, step: Rewrite | None) -> Rewrite | None:
+        """A step that keeps the loops and their ranges takes its trip counts from the function as it stands."""
+        if step:
+            counts = self.phases(self._function).problem.trip_counts
+            self.phases(step.function).problem.trip_counts = counts.by_longer_steps(step.function)
+        return step
+
+    def _while_it_pays(self, plain: Variant, steps: Iterable[Rewrite | None]) -> Iterator[Variant]:
+        best = plain.cost
+        for step in filter(None, steps):
+            yield (found := self._after(plain, step))
+            if found.cost >= best:
+                return
+            best = found.cost
 
     def _fuse(self) -> None:
         """Tries each nest with the next, from the last, where the two use an array."""

@@ -33,14 +33,15 @@ def copied(value: NestValue, scope: NestLoop | None, relay: str | None = None) -
     return NestValue("copy", (value,), value.kind, span, scope, relay, value.carries)
 
 
-def give_carries_cells(body: list[Item]) -> None:
-    """A carry lives on the unit that computes its next value, so each needs a cell of its own in its loop."""
+def give_carries_cells(body: list[Item], sparing: bool) -> None:
+    """A carry lives on the unit that computes its next value, so each needs a cell of its own in its loop. One
+    that may have too many inputs to take the first value too gets a copy, unless they are `sparing`."""
     for loop in loops(body):
         taken = set()
         for carry in loop.carries:
             update = carry.next
             crowded = len(update.args) > 1 and carry.value not in update.args and carry.init.scope is not None
-            if not is_work(update) or update.scope is not loop or update in taken or crowded:
+            if not is_work(update) or update.scope is not loop or update in taken or (crowded and not sparing):
                 carry.next = copied(update, loop)
             taken.add(carry.next)
 
@@ -80,7 +81,6 @@ class Partition:
                 self._readers[value].append(item)
 
     def cut(self) -> "Partition":
-        self._spare = max((len(self._steering(loop)) for loop in loops(self.body)), default=0)
         for scope, items in self.steps.items():
             steps: list[Item] = []
             for is_loop, alike in groupby(items, lambda item: isinstance(item, NestLoop)):
@@ -94,6 +94,10 @@ class Partition:
                 relays[item.detail].append(item)
         self.groups += relays.values()
         return self
+
+    @cached_property
+    def _spare(self) -> int:
+        return max((len(self._steering(loop)) for loop in loops(self.body)), default=0)
 
     @cached_property
     def steered(self) -> list[list[NestLoop]]:
@@ -170,12 +174,15 @@ class Partition:
                 at += 1
                 continue
             group = self._longest_group(ordered[at:], cycle)
-            self.groups.append(group)
-            stage = 0
-            for work in group:
-                self.stage[work], stage = stage, stage + self.stages(work)
+            self._place(group)
             at = ordered.index(group[-1]) + 1
         return ordered
+
+    def _place(self, group: list[StagedItem]) -> None:
+        self.groups.append(group)
+        stage = 0
+        for work in group:
+            self.stage[work], stage = stage, stage + self.stages(work)
 
     def _recurrent(self, run: list[Item], scope: NestLoop | None) -> set[Item]:
         """What lies between the loop's carries and their next values."""

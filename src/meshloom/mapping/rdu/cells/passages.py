@@ -2,18 +2,21 @@
 
 from collections.abc import Container, Hashable
 from dataclasses import dataclass, field
+from functools import partial
 
 from meshloom.analysis import variables
 from meshloom.errors import BadInput, Refused
 from meshloom.mapping.lowering.dependence import Hindrance, NestAccess, accesses, carry_hindrance
+from meshloom.mapping.lowering.forwarding import Forwarded
 from meshloom.mapping.lowering.linear import on_indexes
 from meshloom.mapping.lowering.lower import Env
-from meshloom.mapping.lowering.nest import Assertion, Item, Nest, NestValue
+from meshloom.mapping.lowering.nest import Assertion, Item, Nest, NestValue, loops
 from meshloom.mapping.lowering.reductions import Spread
 from meshloom.mapping.rdu.cells import lower_bounds, relays
 from meshloom.mapping.rdu.cells.datapath import walk_steps
 from meshloom.mapping.rdu.cells.partition import EVERYWHERE, Partition, copied, give_carries_cells
 from meshloom.mapping.rdu.cells.problem import CellsProblem
+from meshloom.mapping.rdu.cells.tight_partition import Grouping, TightPartition, best_grouping
 
 
 @dataclass(frozen=True)
@@ -25,20 +28,36 @@ class Passage:
     env: Env
     _nests: dict[object, Nest] = field(default_factory=dict, compare=False)
     _cells: dict[object, "PassageCells"] = field(default_factory=dict, compare=False)
+    _groupings: dict[object, list[Grouping]] = field(default_factory=dict, compare=False)
 
-    def lowered(self, problem: CellsProblem, lanes: dict[int, int], instances: dict[int, int]) -> tuple[Nest, Env]:
+    def lowered(
+        self,
+        problem: CellsProblem,
+        lanes: dict[int, int],
+        instances: dict[int, int],
+        forwarded: Forwarded = frozenset(),
+    ) -> tuple[Nest, Env]:
         spread = Spread(problem.width, problem.options.ordered_floats, lanes, instances)
-        return problem.lowering.passage(self.start, self.stop, self.env, None if problem.options.as_written else spread)
+        return problem.lowering.passage(
+            self.start, self.stop, self.env, None if problem.options.as_written else spread, forwarded
+        )
 
     def cells(
-        self, problem: CellsProblem, lanes: dict[int, int], instances: dict[int, int], relayed: relays.Relays
+        self,
+        problem: CellsProblem,
+        lanes: dict[int, int],
+        instances: dict[int, int],
+        forwarded: Forwarded,
+        relayed: relays.Relays,
+        tight: bool,
     ) -> "PassageCells":
         """Plans that differ only in their tiles or their storage share these."""
-        if (spread := (tuple(lanes.items()), tuple(instances.items()))) not in self._nests:
-            self._nests[spread] = self.lowered(problem, lanes, instances)[0]
-            give_carries_cells(self._nests[spread].body)
+        if (spread := (tuple(lanes.items()), tuple(instances.items()), forwarded, tight)) not in self._nests:
+            self._nests[spread] = self.lowered(problem, lanes, instances, forwarded)[0]
+            give_carries_cells(self._nests[spread].body, sparing=tight and not lanes)
         if (key := (spread, tuple(relayed.items()))) not in self._cells:
-            self._cells[key] = PassageCells(problem, self._nests[spread], lanes, instances, relayed)
+            groupings = self._groupings.setdefault(spread, []) if tight else None
+            self._cells[key] = PassageCells(problem, self._nests[spread], lanes, instances, relayed, groupings)
         return self._cells[key]
 
     def signature(self, problem: CellsProblem, nest: Nest) -> Hashable:
@@ -57,9 +76,17 @@ class PassageCells:
     accesses are `found` and `joined`. The loops `tops` are those that instances share."""
 
     def __init__(
-        self, problem: CellsProblem, nest: Nest, lanes: dict[int, int], tops: Container[int], relayed: relays.Relays
+        self,
+        problem: CellsProblem,
+        nest: Nest,
+        lanes: dict[int, int],
+        tops: Container[int],
+        relayed: relays.Relays,
+        groupings: list[Grouping] | None,
     ) -> None:
+        """With `groupings` the partition is tight. The first that is found for a nest is kept there."""
         self._problem, self.nest, self._lanes, self._relayed = problem, nest, lanes, relayed
+        self._groupings = groupings
         self.outputs = {
             name: copied(value, None) if value.op in EVERYWHERE or value.op == "instance" else value
             for name, value in self.nest.outputs.items()
@@ -75,8 +102,15 @@ class PassageCells:
     def _partitioned(self, body: list[Item], outputs: list[NestValue]) -> Partition:
         problem = self._problem
         given = body, outputs, problem.forms, self._lanes, problem.target, problem.accumulates
-        plain = Partition(*given)
-        return (Partition(*given, relays.relayed(plain, self._relayed)) if self._relayed else plain).cut()
+        relayed = relays.relayed(Partition(*given), self._relayed) if self._relayed else {}
+        if self._groupings is None or not loops(body):
+            return Partition(*given, relayed).cut()
+        if not self._groupings:
+            counts = {loop: problem.trip_counts.of(loop.number) for loop in loops(body)}
+            trips = {loop: each.total(self._lanes.get(loop.number, 1)) - each.entries for loop, each in counts.items()}
+            self._groupings.append(best_grouping(partial(TightPartition, *given), trips))
+        ((groups, clones),) = self._groupings
+        return TightPartition(*given, {**relayed, **clones}).cut_round(groups)
 
     def _spread(self) -> Partition:
         """What follows the last loop goes to the join, with the outputs."""

@@ -7,6 +7,7 @@ from meshloom.analysis import variables
 from meshloom.errors import Refused, exhausted
 from meshloom.ir.rounding import ceil_div
 from meshloom.mapping.lowering.dependence import Hindrance, carry_hindrance
+from meshloom.mapping.lowering.forwarding import Forwarded
 from meshloom.mapping.rdu.cells import lower_bounds, relays, tiling
 from meshloom.mapping.rdu.cells.passages import Passage, kept_in_order
 from meshloom.mapping.rdu.cells.problem import CellsProblem
@@ -21,7 +22,7 @@ class Choice:
     """`lanes` are by loop number. The loops `tops` are cut into tiles of `tile` and dealt to `par` instances; with
     none, the passage runs once on one. `direct` arrays stay in DRAM, and `chained` ones may take several memory units.
     An array has up to `copies`, but just one in a recurrence through memory, unless `copied_in_recurrences`.
-    `ways` pins how many instances share each level."""
+    `ways` pins how many instances share each level. A `tight` partition spends units to make recurrences short."""
 
     lanes: dict[int, int]
     tops: tuple[int, ...] = ()
@@ -37,13 +38,20 @@ class Choice:
     """The arrays of which each line of a window has its own buffers."""
     pools: int = 0
     """The memory units of an instance that its small, seldom used buffers share."""
+    tight: bool = False
+    forwarded: Forwarded = frozenset()
 
 
 class Plan:
     def __init__(self, problem: CellsProblem, passage: Passage, choice: Choice) -> None:
         self.problem, self.passage, self.choice = problem, passage, choice
         self.cells = cells = passage.cells(
-            problem, choice.lanes, dict.fromkeys(choice.tops, choice.par), choice.relayed
+            problem,
+            choice.lanes,
+            dict.fromkeys(choice.tops, choice.par),
+            choice.forwarded,
+            choice.relayed,
+            choice.tight,
         )
         self.tops, self.partition, self.found, self.joined = cells.tops, cells.partition, cells.found, cells.joined
         self.levels = self._levels()

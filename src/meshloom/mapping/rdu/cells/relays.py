@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from meshloom.ir.rounding import ceil_div
-from meshloom.mapping.lowering.nest import Item, NestValue, Put, depth
+from meshloom.mapping.lowering.nest import Item, NestValue, Put, depth, upstream
 from meshloom.mapping.lowering.order import Relayed
 from meshloom.mapping.rdu.cells.partition import Partition, copied
 
@@ -13,15 +13,15 @@ Relays = Mapping[tuple[str, str], int]
 
 def operands(partition: Partition, array: str, network: str) -> list[NestValue]:
     """What the array's accesses take on a network: the stores' first, which every copy gets, and the least frequent
-    of those first, since a relay lengthens the way round a recurrence."""
+    of those first, then those that no store leads to, since a relay lengthens the way round a recurrence."""
     wanted = [
-        (isinstance(item, NestValue), depth(value.scope), value)
+        (isinstance(item, NestValue), depth(value.scope), any(map(partition.order.is_effect, upstream([value]))), value)
         for item in partition.scopes
         if _array_of(item) == array
         for value in partition.reads(item)
         if partition.network(value, item) == network
     ]
-    return list(dict.fromkeys(value for *_, value in sorted(wanted, key=lambda each: each[:2])))
+    return list(dict.fromkeys(value for *_, value in sorted(wanted, key=lambda each: each[:3])))
 
 
 def relayed(partition: Partition, relays: Relays) -> Relayed:

@@ -1,9 +1,11 @@
 """Ranks the schedules of one run of statements with the model."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import suppress
 from copy import copy
 from dataclasses import replace
+from functools import cached_property
 from itertools import accumulate, islice
 from math import ceil, inf, prod
 from operator import attrgetter
@@ -14,7 +16,9 @@ from msgspec import structs
 from meshloom.cost.cells.phase import PhaseModel
 from meshloom.design.design import Phase
 from meshloom.errors import BadInput, Refused
+from meshloom.ir import walk
 from meshloom.mapping.lowering.dependence import accesses, carry_hindrance, hindrance
+from meshloom.mapping.lowering.forwarding import waiting_loads
 from meshloom.mapping.lowering.linear import on_indexes
 from meshloom.mapping.lowering.nest import NestLoop, around, depth, loops
 from meshloom.mapping.lowering.order import Ordered
@@ -39,6 +43,10 @@ for a store, so that costs less."""
 GOOD_ENOUGH = 1.06
 CLOSE, FEW_INSTANCES, MAX_SKETCHES = 1.1, 24, 6
 """Sketches that are so close to the best are tried too, while they are quick to build. Others are only spares."""
+SURE_GAIN = 0.75
+"""Guessed distances can favour one recurrence over another, but not by as much as this."""
+LEAST_WAIT = 0.03
+"""The share of a phase's cycles from which a loop's recurrence is worth shortening."""
 SHORT_PHASE, NEAR_ENOUGH = 10_000, 1.25
 """Loops are not worth transforming in a phase of fewer cycles, nor in one this near to its arrays' time in the DRAM."""
 
@@ -56,15 +64,30 @@ class Candidate(NamedTuple):
         risk = max((DIRECT_LOAD_COST if any(each.copies) else DIRECT_STORE_COST for each in unbuffered), default=0)
         return self.model.cycles * (1 + UNIT_COST * len(self.model.phase.units) + risk)
 
+    @property
+    def waiting(self) -> dict[int, float]:
+        """The loops of some weight whose pace is set by a recurrence that no one compute unit holds, with their shares
+        of the cycles. There are none in a short phase, nor in a fused group, whose loops are in order already."""
+        model, cycles = self.model, self.model.slowest.work.cycles
+        if model.cycles <= SHORT_PHASE or self.netlist.problem.function.is_fused:
+            return {}
+        paced = (each for each in model.schedule.loops if each.recurrence_ii > max(each.resource_ii, each.memory_ii))
+        leaving = (each.loop for each in paced if each.recurrence_ii != model.target.pcu.stages + 1)
+        return {loop: share for loop in leaving if (share := cycles.get(loop, 0) / model.cycles) > LEAST_WAIT}
+
+    def routed(self, effort: float) -> Phase:
+        return self.netlist.routed(self.model, self.waiting, effort)
+
 
 _COST = attrgetter("cost")
 
 
 class Ranking(NamedTuple):
-    """Of a search's best candidate."""
+    """Of a search's best candidate. Its `waiting` loops are counted from the passage's first."""
 
     cost: float
     is_slow: bool
+    waiting: Mapping[int, float] = {}
 
 
 Rankings = dict[Hashable, Ranking]
@@ -111,6 +134,14 @@ class PlanSearch:
     def is_slow(self) -> bool:
         return self._ranking().is_slow
 
+    @property
+    def waiting(self) -> dict[int, float]:
+        return {self._first_loop + loop: share for loop, share in self._ranking().waiting.items()}
+
+    @cached_property
+    def _first_loop(self) -> int:
+        return len(walk.loops(self.problem.function.body[: self.passage.start]))
+
     def _ranking(self) -> Ranking:
         if not self._is_searched:
             if (key := self.passage.signature(self.problem, self.nest)) not in self._known:
@@ -119,7 +150,8 @@ class PlanSearch:
             return self._known[key]
         if (best := min(self.candidates, key=_COST, default=None)) is None:
             return Ranking(inf, is_slow=False)
-        return Ranking(best.cost, best.model.cycles > max(SHORT_PHASE, NEAR_ENOUGH * best.model.compulsory_cycles))
+        is_slow = best.model.cycles > max(SHORT_PHASE, NEAR_ENOUGH * best.model.compulsory_cycles)
+        return Ranking(best.cost, is_slow, {loop - self._first_loop: each for loop, each in best.waiting.items()})
 
     def _run(self) -> None:
         self._is_searched = True
@@ -128,12 +160,14 @@ class PlanSearch:
             if self._sketch(self.problem.target.pcus):
                 return
             self._search()
+            self._tighten()
             self._stream_ends()
         except Refused as refusal:
             self.refusal = refusal
 
-    def routed(self) -> Phase:
-        """The best candidate that routes. One that does not gives way to a narrower one. It alone is then left."""
+    def routed(self, share: float = 1.0) -> Phase:
+        """The best candidate that routes. One that does not gives way to a narrower one. It alone is then left. The
+        larger its `share` of the function's time, the more placements it gets."""
         narrowed = ""
         if not self._is_searched:
             self._run()
@@ -142,7 +176,7 @@ class PlanSearch:
             self.candidates.remove(best)
             choice = best.netlist.plan.choice
             try:
-                phase = best.netlist.routed(best.model)
+                phase = best.routed(share)
             except Refused as failure:
                 self.refusal = failure
                 narrowed = f"{len(best.model.phase.units)} units did not route ({'; '.join(failure.missing)})"
@@ -154,6 +188,7 @@ class PlanSearch:
                 elif (copies := best.netlist.plan.most_copies) > 1:
                     self._try(replace(choice, copies=copies // 2))
                 continue
+            best, phase = self._unless_no_tighter(best, phase, share)
             self.candidates = [best]
             return self.finished(phase, narrowed)
         assert self.refusal
@@ -200,6 +235,15 @@ class PlanSearch:
         free = {kind: free_sites(problem.target, problem.options, kind) for kind in ("pcu", "pmu", "ag")}
         return free | {"pmu": free["pmu"] - sum(len(problem.homes.sites.get(name, ())) for name in problem.tensors)}
 
+    def _unless_no_tighter(self, best: Candidate, phase: Phase, share: float) -> tuple[Candidate, Phase]:
+        """A tight plan has more units to place, so where it promises little, the routes decide."""
+        plain = min((each for each in self.candidates if not each.netlist.plan.choice.tight), key=_COST, default=None)
+        if best.netlist.plan.choice.tight and plain and best.cost > SURE_GAIN * plain.cost:
+            with suppress(Refused):
+                if plain.netlist.cycles(other := plain.routed(share)) <= best.netlist.cycles(phase):
+                    return plain, other
+        return best, phase
+
     def _search(self) -> None:
         pinned = bool(self.tops and (self.problem.tile or (self.pins.par or 1) > 1))
         placed = (
@@ -239,6 +283,15 @@ class PlanSearch:
             return GOOD_ENOUGH * least
         fixed = target.reconfigure_cycles + target.dram.read_latency + target.dram.write_latency
         return GOOD_ENOUGH * (least + fixed) - target.reconfigure_cycles
+
+    def _tighten(self) -> None:
+        """Where the best plan waits for recurrences that cross units, it is tried with those made short."""
+        if self.candidates and not self.problem.options.as_written:
+            best = min(self.candidates, key=_COST)
+            if waiting := best.waiting:
+                held_up = [loop for loop in loops(self.nest.body) if loop.number in waiting]
+                forwarded, choice = frozenset(waiting_loads(held_up, self.forms)), best.netlist.plan.choice
+                self._try(replace(choice, tight=True, forwarded=forwarded, relayed={} if forwarded else choice.relayed))
 
     def _stream_ends(self) -> None:
         """A buffer is used, or drained, only once its tile is whole. Where the wait for the last or the first one

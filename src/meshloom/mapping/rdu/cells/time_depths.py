@@ -8,10 +8,10 @@ from meshloom.analysis.polyhedra import Polyhedra
 from meshloom.ir.function import For
 from meshloom.mapping.rdu.cells.search import ROOM
 from meshloom.target.rdu import Rdu
-from meshloom.transform.loops.reschedule import MAX_PIECES
+from meshloom.transform.loops.reschedule import MAX_PIECES, MAX_SWEEPS
 from meshloom.transform.loops.unrolling import length
 
-_MAX_SWEEPS = 16
+_USUAL_SWEEPS = 16
 _GUARDED_UNITS = 4.5
 """About the compute units of a fused sweep or copy, with its guards."""
 _LINE_ROWS = 8
@@ -22,19 +22,28 @@ def steps(nest: Polyhedra) -> int:
     return (length(nest.pieces[0].loops[0]) or 0) if nest.pieces and nest.pieces[0].loops else 0
 
 
+def _sweeps(nest: Polyhedra) -> int:
+    loop = nest.function.body[nest.start]
+    return sum(isinstance(each, For) for each in loop.body) if isinstance(loop, For) else 0
+
+
+def usual(nest: Polyhedra) -> int:
+    """More steps than these take long to map, and gain little unless the sweeps are short."""
+    return _USUAL_SWEEPS // max(_sweeps(nest), 1)
+
+
 def deepest(nest: Polyhedra, target: Rdu) -> tuple[int, int]:
     """With whole arrays on the chip, and with line buffers. Each load has a copy of either. It is 0 where the loop is
     no time loop."""
     loop, arrays = nest.function.body[nest.start], {array.name: array for array in nest.function.arrays}
-    sweeps = sum(isinstance(each, For) for each in loop.body) if isinstance(loop, For) else 0
-    if not sweeps or not steps(nest) or not nest.carries(0):
+    if not (sweeps := _sweeps(nest)) or not steps(nest) or not nest.carries(0):
         return 0, 0
     lasting = {name: array for name, array in arrays.items() if name not in nest.temporaries}
     loaded = (touch.variable.name for piece in nest.pieces for touch in piece.touches if not touch.writes)
     chains = [target.pmus_for(lasting[name].bytes) for name in loaded if name in lasting]
     stored = [lasting[name] for name in variables.stored([loop]) if name in lasting]
     room, pieces = target.pmus * ROOM - 2, len(nest.pieces) + len(stored)
-    resident = min(_MAX_SWEEPS // sweeps, room / max(sum(chains), 1))
+    resident = min(MAX_SWEEPS // sweeps, room / max(sum(chains), 1))
     streamed = min(
         min(MAX_PIECES - pieces, target.pcus / _GUARDED_UNITS) / pieces,
         (room - len(stored)) / max(len(chains) + len(stored), 1),
