@@ -4,13 +4,12 @@ from collections.abc import Sequence
 from math import ceil, prod
 from typing import NamedTuple
 
-import numpy as np
 from msgspec.structs import replace
 
 from meshloom.cost.estimate import Estimate
+from meshloom.cost.traffic import box_bursts
 from meshloom.design.design import Design
 from meshloom.design.preloading import PreloadedBuffer, destination
-from meshloom.ir.addresses import bursts
 from meshloom.target.rdu import Rdu
 
 
@@ -27,7 +26,7 @@ def preload_cost(to: PreloadedBuffer, first: int, stop: int, lanes: int, target:
     dram, size, cycles = target.drams[to.tensor.tier], 0, 0.0
     for box, _ in to.boxes(first, stop):
         starts, words = [origin.const for origin in box.origin], target.burst_words(dram.tier, to.tensor.precision)
-        moved = dram.burst_bytes * bursts(to.window, list(np.array(starts)[:, None]), box.extent, words)
+        moved = dram.burst_bytes * box_bursts(to.window, box, {}, words)
         sides = zip(starts, box.extent, to.window.shape, strict=True)
         inside = prod(max(0, min(start + length, end) - max(start, 0)) for start, length, end in sides)
         size, cycles = size + moved, cycles + max(1, ceil(inside / lanes), moved / target.ag.bytes_per_cycle)

@@ -40,8 +40,8 @@ def preloaded_bursts(phase: Phase, words: int) -> int:
     for stage in (each for each in phase.stages if each.preloaded):
         box, counts = next(_boxes(stage.program, {}))
         for values in islice(product(*map(range, counts.values())), stage.preloaded):
-            starts = [np.array([origin.at(dict(zip(counts, values, strict=True)))]) for origin in box.origin]
-            total += bursts(phase.windows[box.memory], starts, box.extent, words)
+            starts = tuple(Affine(origin.at(dict(zip(counts, values, strict=True)))) for origin in box.origin)
+            total += box_bursts(phase.windows[box.memory], Box("", starts, box.extent), {}, words)
     return total
 
 

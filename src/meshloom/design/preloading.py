@@ -92,13 +92,14 @@ def with_preloads(design: Design, courier: int, preloads: Sequence[Preload]) -> 
     (phase,) = part.phases
     units, nets, stages = list(phase.units), list(phase.nets), list(phase.stages)
     buffers, tensors, windows = {each.name: each for each in phase.buffers}, part.tensors_by_name, dict(phase.windows)
+    numbers, level = {unit.site: number for number, unit in enumerate(units)}, min(each.level for each in stages)
     for preload in preloads:
         to = destination(design, preload)
         name, tensor, window = (name_in_courier(preload, each) for each in (preload.buffer, to.tensor.name, "window"))
-        if all(unit.site != to.site for unit in units):
+        if numbers.setdefault(to.site, len(units)) == len(units):
             units.append(Unit(name, "pmu", to.site))
         units.append(Unit(f"preload {name}", "ag", preload.generator))
-        root, leaf = Pin(len(units) - 1, 0), Pin([unit.site for unit in units].index(to.site), preload.port)
+        root, leaf = Pin(len(units) - 1, 0), Pin(numbers[to.site], preload.port)
         nets.append(Net(units[-1].name, "vector", root, (leaf,), route=preload.route))
         buffers[name] = replace(to.buffer, name=name, depth=to.slots, units=(leaf.unit,))
         tensors[tensor], windows[window] = replace(to.tensor, name=tensor), replace(to.window, tensor=tensor)
@@ -106,9 +107,7 @@ def with_preloads(design: Design, courier: int, preloads: Sequence[Preload]) -> 
             Move((Access(replace(a, memory=window), root),), (Access(replace(b, memory=name), leaf),), preload.lanes)
             for a, b in to.boxes(preload.first, preload.stop)
         )
-        stages.append(
-            Stage(units[-1].name, "ag", min(each.level for each in stages), (root.unit, leaf.unit), (*moves,))
-        )
+        stages.append(Stage(units[-1].name, "ag", level, (root.unit, leaf.unit), (*moves,)))
     phase = replace(
         phase, units=(*units,), nets=(*nets,), buffers=(*buffers.values(),), stages=(*stages,), windows=windows
     )

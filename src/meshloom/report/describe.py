@@ -1,7 +1,7 @@
 """Reads a row off a placed design, the model's estimate of it, and the checker's verdict."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from typing import Any, Literal
 
@@ -17,6 +17,7 @@ from meshloom.design.wiring import Wiring, wiring_of
 from meshloom.ir.function import Function
 from meshloom.ir.gemm import Gemm
 from meshloom.ir.precision import Precision
+from meshloom.ir.record import by_identity
 from meshloom.ir.workload import Workload
 from meshloom.report.row import BufferRow, ChannelRow, ControlRow, WorkloadRow
 from meshloom.target.families import AnyTarget
@@ -37,7 +38,7 @@ def describe(design: Design, estimate: Estimate, certificate: Certificate) -> Wo
     peak = estimate.peak_macs or target.peak_macs(estimate.precision)
     has_fp32 = estimate.flops and Precision.Fp32 in target.precisions
     work = estimate.macs or estimate.flops / 2
-    placed: dict[str, Any] = _units(design) | _fabric(design, estimate) | estimate.fabric
+    placed: dict[str, Any] = _units(design) | _fabric(design, estimate.token_cycles) | estimate.fabric
     return WorkloadRow(
         name=design.workload.name,
         kind=kind_of(design.workload),
@@ -115,7 +116,8 @@ def _units(design: Design) -> dict[str, Any]:
     return fields | {"ag_stages": used("ag") if target.graph.count("ag") else None}
 
 
-def _fabric(design: Design, estimate: Estimate) -> dict[str, Any]:
+@by_identity(64)
+def _fabric(design: Design, token_cycles: Sequence[tuple[float, ...]]) -> dict[str, Any]:
     graph, phases = design.target.graph, design.running_phases
     wirings = [wiring_of(phase, graph) for phase in phases]
     loads = [item for phase in phases for item in link_loads(phase).items()]
@@ -146,9 +148,7 @@ def _fabric(design: Design, estimate: Estimate) -> dict[str, Any]:
         ),
         "buffers": tuple(row for phase, first in zip(phases, firsts, strict=False) for row in _buffers(phase, first)),
         "channels": tuple(
-            row
-            for each in zip(phases, firsts, wirings, estimate.token_cycles, strict=False)
-            for row in _channels(*each)
+            row for each in zip(phases, firsts, wirings, token_cycles, strict=False) for row in _channels(*each)
         ),
     }
 

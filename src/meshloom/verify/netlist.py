@@ -27,10 +27,13 @@ def check(design: Design, findings: Findings) -> None:
 
 def _sites(phase: Phase, graph: ResourceGraph, reserved: set[int], findings: Findings) -> None:
     holder: dict[int, str] = {}
+    findings.steps += 2 * len(phase.units)
     for unit in phase.units:
         kind = graph.sites[unit.site].kind
-        findings.check(unit.kind == kind, f"unit '{unit.name}' is a {unit.kind} on the site of a {kind}")
-        findings.check(unit.site not in reserved, f"unit '{unit.name}' is on site {unit.site}, which is reserved")
+        if unit.kind != kind:
+            findings.refute(f"unit '{unit.name}' is a {unit.kind} on the site of a {kind}")
+        if unit.site in reserved:
+            findings.refute(f"unit '{unit.name}' is on site {unit.site}, which is reserved")
         if unit.site in holder:
             findings.refute(f"units '{holder[unit.site]}' and '{unit.name}' share site {unit.site}")
         holder[unit.site] = unit.name

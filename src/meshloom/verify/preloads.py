@@ -12,6 +12,7 @@ from meshloom.design.preload import Preload
 from meshloom.design.preloading import destination, preloaded_buffers, with_preloads
 from meshloom.design.program import Loop, Signal, Wait, leaves
 from meshloom.ir.graph import Graph
+from meshloom.ir.workload import Options
 from meshloom.target.rdu import Rdu
 from meshloom.verify import netlist
 from meshloom.verify.findings import Findings, Refuted, blaming, require
@@ -125,10 +126,11 @@ def _check_courier(design: Design, courier: int, preloads: Sequence[Preload], ta
         require(each.delay >= 0 and 0 < each.lanes <= lanes, f"cannot load '{each.buffer}' at that time or rate")
     whole = with_preloads(design, courier, preloads)
     (phase,), sites = whole.phases, {destination(design, each).site for each in preloads}
-    netlist.check(replace(whole, options=replace(whole.options, reserved=())), findings)
+    streams = [net for net in phase.nets if net.network == "vector"]
+    netlist.check(replace(whole, options=Options(), phases=(replace(phase, nets=tuple(streams)),)), findings)
     buffers = {each.name for each in phase.buffers if len(each.units) == 1} - whole.tensors_by_name.keys()
     moves = (op for stage in phase.stages for op in leaves(stage.program) if isinstance(op, Move))
     turns = {write.pin for move in moves for write in move.writes if write.box.memory in buffers}
-    for leaf in (leaf for net in phase.nets if net.network == "vector" for leaf in net.leaves):
+    for leaf in (leaf for net in streams for leaf in net.leaves):
         unit = phase.units[leaf.unit]
         require(leaf in turns or unit.site not in sites, f"writes unit '{unit.name}' in a way that cannot wait")

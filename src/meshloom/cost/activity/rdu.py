@@ -12,11 +12,13 @@ from meshloom.design.blocks import Move, Product
 from meshloom.design.cells import Cell, Compute, Count, Fold, LoopSchedule, Read, Repeat, Step, Write
 from meshloom.design.design import Design, Phase
 from meshloom.ir.precision import Precision
+from meshloom.ir.record import by_identity
 from meshloom.ir.rounding import ceil_div
 from meshloom.ir.workload import Dataflow
 from meshloom.target.rdu import Rdu
 
 
+@by_identity(64)
 def phase_events(design: Design, phase: Phase) -> dict[str, float]:
     tally = _RduEvents(design, phase)
     for stage in phase.stages:

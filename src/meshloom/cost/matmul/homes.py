@@ -5,6 +5,8 @@ the operand's rows. Those that have the same rows are abreast, and take turns at
 """
 
 from collections.abc import Iterator
+from functools import lru_cache
+from math import prod
 
 import numpy as np
 
@@ -159,9 +161,8 @@ def busiest_unit(problem: MatmulProblem, phase: Phase, windows: dict[str, float]
         reads = list(_reads(phase, name, tensor.size))
         total = sum(words for _, words, _ in reads)
         for read, words, at in reads:
-            held = np.bincount(at * len(home) // tensor.size, minlength=len(home)).astype(float)
-            held *= bursts * words / total / at.size
-            last, touched = places[read.pin.unit], np.flatnonzero(held)
+            held = np.bincount(at * len(home) // tensor.size, minlength=len(home)) * (bursts * words / total / at.size)
+            last, touched = places[read.pin.unit], held.nonzero()[0]
             for unit in range(touched[0], last):
                 held[min(unit + stride, last)] += held[unit]
             for unit in range(touched[-1], last, -1):
@@ -176,24 +177,26 @@ def _reads(phase: Phase, window: str, size: int) -> Iterator[tuple[Access, int, 
     for op, counts in (each for stage in phase.stages for each in counted(stage.program, {})):
         if isinstance(op, Move) and (read := op.reads[0]).box.memory == window and read.units:
             at, words = np.array(layout.offset), 1
-            for axis, length, origin, extent in zip(
-                layout.axes, layout.shape, read.box.origin, read.box.extent, strict=True
-            ):
-                starts = np.array([origin.const])
-                for counter, step in origin.terms:
-                    starts = np.add.outer(starts, step * _sample(counts[counter])).ravel()
-                inside = (np.clip(starts + extent, 0, length) - np.clip(starts, 0, length)).sum()
-                indexes = np.add.outer(starts, _sample(extent)).ravel()
-                indexes = indexes[(indexes >= 0) & (indexes < length)]
-                at, words = np.add.outer(at, _steps(axis, indexes[_sample(indexes.size)])), words * int(inside)
+            for axis, origin, extent in zip(layout.axes, read.box.origin, read.box.extent, strict=True):
+                walks = tuple((step, counts[counter]) for counter, step in origin.terms)
+                steps, inside = _along(axis, origin.const, walks, extent)
+                at, words = np.add.outer(at, steps), words * inside
             if (at := at[(at >= 0) & (at < size)]).size:
                 yield read, words, at
 
 
+@lru_cache(maxsize=1024)
+def _along(axis: tuple[Digit, ...], first: int, walks: tuple[tuple[int, int], ...], extent: int) -> tuple[Array, int]:
+    """A sample of what the indexes of boxes add to the address, and how many there are. The boxes start at `first`, and
+    then at each step of the `walks`."""
+    starts, sizes = np.array([first]), [digit.size for digit in axis]
+    for step, count in walks:
+        starts = np.add.outer(starts, step * _sample(count)).ravel()
+    indexes = np.add.outer(starts, np.arange(extent)).ravel()
+    indexes = indexes[(indexes >= 0) & (indexes < prod(sizes))]
+    digits = np.unravel_index(indexes[_sample(indexes.size)], sizes)
+    return np.asarray(sum(value * digit.stride for value, digit in zip(digits, axis, strict=True))), indexes.size
+
+
 def _sample(count: int) -> Array:
     return np.arange(min(count, SAMPLES)) * count // max(1, min(count, SAMPLES))
-
-
-def _steps(axis: tuple[Digit, ...], indexes: Array) -> Array:
-    digits = np.unravel_index(indexes, [digit.size for digit in axis])
-    return np.asarray(sum(value * digit.stride for value, digit in zip(digits, axis, strict=True)))

@@ -89,9 +89,9 @@ def _all_arrangements(pcus: int, splits_k: bool) -> Array:
     return np.array(found).T
 
 
-def all_grids(problem: MatmulProblem, dataflow: Dataflow) -> CandidateTable | None:
+def all_grids(problem: MatmulProblem, dataflow: Dataflow, least_lanes: float = 0) -> CandidateTable | None:
     """Every multiplier in every arrangement, without groups that would have nothing to do, and with the fewest rows
-    and columns that take as few tiles."""
+    and columns that take as few tiles. Those that multiply on fewer than `least_lanes` are left out."""
     gemm, options = problem.gemm, problem.options
     kinds, arrangements = (
         list(multipliers(problem, dataflow)),
@@ -99,9 +99,10 @@ def all_grids(problem: MatmulProblem, dataflow: Dataflow) -> CandidateTable | No
     )
     if not kinds or not arrangements.size:
         return None
-    m, n, _, a, b, chains = np.array(kinds).T[:, :, None]
+    m, n, k, a, b, chains = np.array(kinds).T[:, :, None]
     rows, cols, groups = arrangements[:, None, :]
     useful = (groups == 1) | ((chains > 0) & (dataflow is not Dataflow.WeightStationary))
+    useful &= rows * cols * groups >= least_lanes / (m * n * k * a * b)
     if not options.par:
         tile_m, tile_n = (options.tile[0], options.tile[-1]) if options.tile else (a * m, b * n)
         passes = ceil_div(gemm.m, tile_m + 0 * a), ceil_div(gemm.n, tile_n + 0 * b)

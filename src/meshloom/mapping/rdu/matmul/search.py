@@ -12,6 +12,7 @@ from msgspec.msgpack import encode
 from msgspec.structs import replace
 
 from meshloom.cost.energy import dram_weight
+from meshloom.cost.graph_bound import multiplying_stages
 from meshloom.cost.matmul.flows import largest
 from meshloom.cost.matmul.model import Model
 from meshloom.cost.matmul.problem import MatmulProblem
@@ -46,6 +47,9 @@ promise so many cycles for each unit of strain beyond easy. Beside tentative hom
 
 B_LINKS = 0.75
 """Nor is one whose streams of B would take over this share of the links that lead down the mesh."""
+
+SLOW_GRID = 4
+"""Nor one that takes so many times as long as all the units could, and longer than the DRAM would too."""
 
 UNIT_CYCLES = 0.1
 """There, each unit must also gain so many cycles, since placing and proving take time in proportion to the units."""
@@ -90,10 +94,10 @@ class Search:
         self._waiting: dict[Dataflow, CandidateTable] = {}
         """Grids that are too slow to be worth fitting yet. Until one is `rated`, its rough time is only a bound.
         Once it is admitted, that is infinite."""
-        chosen = problem.options.dataflow
+        chosen, is_choosy = problem.options.dataflow, problem.options.tentative and problem.target.pcus > LARGE_MESH
         for dataflow in [chosen] if chosen else dict.fromkeys([Dataflow.Reduction, *problem.target.dataflows]):
-            if grids := all_grids(problem, dataflow):
-                if problem.options.tentative and problem.target.pcus > LARGE_MESH:
+            if grids := all_grids(problem, dataflow, is_choosy * problem.gemm.macs / _slowest(problem)):
+                if is_choosy:
                     crossing = _b_nets(grids) <= B_LINKS * problem.target.links.vector * problem.target.mesh.cols
                     grids = grids[(_load(problem, grids) <= EASY_STRAIN) & (crossing | (not problem.options.sites))]
                 least = least_grid_cycles(problem, grids)
@@ -280,6 +284,14 @@ def _load(problem: MatmulProblem, grids: CandidateTable) -> Array:
     """Their strain, for the chip's PCUs and links."""
     load: Array = strain(grids) / (problem.target.pcus * problem.target.links.vector**2)
     return load
+
+
+def _slowest(problem: MatmulProblem) -> float:
+    """Tentative homes are no use to a grid that computes for longer than this."""
+    target, gemm = problem.target, problem.gemm
+    moving = sum(tensor.bytes for tensor in problem.tensors.values()) / target.read_rate + target.reconfigure_cycles
+    lanes = free_sites(target, problem.options, "pcu") * problem.lanes * multiplying_stages(target)
+    return moving + SLOW_GRID * gemm.macs / lanes
 
 
 def _b_nets(grids: CandidateTable) -> Array:
