@@ -2,7 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
+from heapq import nlargest
 from typing import NamedTuple
+
+BUSIEST = 4
+"""A stream is taken to be held up only at so many of its units."""
 
 
 class BankUser(NamedTuple):
@@ -22,13 +26,14 @@ def holdings(stretch: range, size: int, units: int) -> dict[int, float]:
     return {at: (min(stretch.stop, (at + 1) * each) - max(stretch.start, at * each)) / len(stretch) for at in places}
 
 
-def passing(held: Sequence[float], end: int) -> list[float]:
-    """What each unit of a chain sends, given what it holds: its own, and all that is on its way to number `end`."""
+def passing(held: Sequence[float], end: int, stride: int) -> list[float]:
+    """What each unit of a chain sends, given what it holds: its own, and all that passes it on its way to number `end`,
+    in steps of `stride` units."""
     sent = list(held)
     for at in range(end):
-        sent[at + 1] += sent[at]
+        sent[min(at + stride, end)] += sent[at]
     for at in range(len(held) - 1, end, -1):
-        sent[at - 1] += sent[at]
+        sent[max(at - stride, end)] += sent[at]
     return sent
 
 
@@ -38,15 +43,17 @@ def in_turns(users: Sequence[BankUser]) -> list[tuple[float, float]]:
     for user in users:
         for unit, share in user.shares.items():
             meeting[unit].append((share, user))
-    loads = {unit: sum(share * user.total for share, user in own) for unit, own in meeting.items()}
+
+    def total(user: BankUser, unit: Hashable) -> float:
+        own = user.shares[unit] * user.total
+        return sum(min(own, share * x.total) for share, x in meeting[unit])
 
     def first(user: BankUser, unit: Hashable) -> float:
         own = user.shares[unit] * user.first
         return sum(min(own, share * min(user.first, x.first * x.ahead, x.total)) for share, x in meeting[unit])
 
-    times = []
-    for user in users:
-        busy = sorted(user.shares, key=lambda unit: -loads[unit] * user.shares[unit])[:3]
-        totals = (loads[unit] for unit in user.shares)
-        times.append((max([user.first, *(first(user, unit) for unit in busy)]), max([user.total, *totals])))
-    return times
+    def times(user: BankUser) -> tuple[float, float]:
+        busy = nlargest(BUSIEST, user.shares, lambda unit: user.shares[unit] * len(meeting[unit]))
+        return max(user.first, *(first(user, x) for x in busy)), max(user.total, *(total(user, x) for x in busy))
+
+    return list(map(times, users))

@@ -1,6 +1,6 @@
 """The time of regions that hand tiles on to one another."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from math import ceil, prod
 from typing import NamedTuple
 
@@ -63,6 +63,25 @@ def sweep_cycles(rows: int, columns: int, lanes: int, interval: int, fold: int) 
     """Cells take whole rows, a vector every `interval` cycles. `fold` is the latency of an accumulator, whose lanes
     are combined at the end of each row, or 0 if there is none."""
     return rows * (ceil(columns / lanes) * max(interval, fold) + tree_levels(lanes) * fold)
+
+
+def fetched_by(amount: float, limit: float, streams: Mapping[tuple[float, float], int]) -> float:
+    """When a stream has had that `amount` of the DRAM's cycles, at up to `limit` of each. `streams` counts all that
+    start with it, itself too, by the same two figures. They share alike, and one that has ended leaves its share."""
+    left, now = [[limit, amount, 0.0], *([most, own, count] for (own, most), count in streams.items())], 0.0
+    mine = left[0]
+    while mine[1] > 1e-6:
+        spare, sharing, fair = 1.0, sum(each[2] for each in left), 1.0
+        for most, _, count in sorted(each for each in left if each[2]):
+            fair = spare / sharing
+            if most > fair:
+                break
+            spare, sharing, fair = spare - most * count, sharing - count, 1.0
+        step = min(own / min(most, fair) for most, own, _ in left)
+        for each in left:
+            each[1] -= step * min(each[0], fair)
+        left, now = [each for each in left if each[1] > 1e-6], now + step
+    return now
 
 
 def crowding(cycles: float, steady: Sequence[float], bursts: Sequence[tuple[float, float]]) -> float:

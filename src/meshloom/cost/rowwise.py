@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
-from functools import cached_property
+from functools import cache, cached_property, partial
 from math import ceil, prod
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from meshloom.cost.regions import (
     RegionTime,
     block_cycles,
     crowding,
+    fetched_by,
     makespan,
     multiplier_stages,
     sweep_cycles,
@@ -71,6 +72,9 @@ class _RowwiseModel:
         self._loads = [each for each, stage in zip(self.work, self.phase.stages, strict=True) if not stage.level]
         fills = (each for each in self.phase.channels if not self.phase.stages[each.writer].level)
         self._credited = [(self.work[each.writer], each.credits) for each in fills]
+        eager = ((min(x.dram[1], x.dram[0] * n), x.dram[1] / x.total) for x, n in self._credited if x.dram_bytes)
+        self._in_a_crowd = cache(partial(fetched_by, streams=Counter((round(a, 1), round(b, 4)) for a, b in eager)))
+        """Beside what the loads fetch before they need a credit."""
         self._tiles = max(sum(each.counts) for each in self.work)
         self.regions = list(self._regions())
         self.cycles = target.timing.startup_cycles + max(
@@ -107,7 +111,7 @@ class _RowwiseModel:
         shares, units = {buffer.units[at]: share for at, share in places.items()}, sorted(access.units)
         bursts = box_bursts(layout, access.box, loops, words)
         held = [bursts * shares.get(unit, 0) for unit in units]
-        moved = held if writing else passing(held, units.index(access.pin.unit))
+        moved = held if writing else passing(held, units.index(access.pin.unit), self.target.chain_stride)
         yield from (((unit, writing), vectors) for unit, vectors in zip(units, moved, strict=True))
 
     def _reach_of(self, access: Access, writing: bool) -> int:
@@ -116,7 +120,8 @@ class _RowwiseModel:
             return 1
         if access.units and not writing:
             before = sum(unit < access.pin.unit for unit in access.units)
-            return chain_latency(self.target, max(1 + before, len(access.units) - before))
+            farthest = max(before, len(access.units) - 1 - before)
+            return chain_latency(self.target, 1 + ceil_div(farthest, self.target.chain_stride))
         return self._reach[access.box.memory]
 
     def _work(self, stage: Stage) -> _StageWork:
@@ -197,13 +202,14 @@ class _RowwiseModel:
             writer, token = work[channel.writer], net_latency(self.wiring, channel.token) + handover
             onward[channel.writer] = max(onward[channel.writer], token)
             first, last = self._fetched(writer, channel.credits) if channel.writer not in paces else (0, 0)
-            if first and not writer.dram_bytes:
-                first = self._first_in_turn.get(channel.writer, first)
+            if first and (turn := self._first_in_turn.get(channel.writer)):
+                first = max(first, turn) if writer.dram_bytes else turn
             for number in channel.readers:
                 reader = work[number]
                 if first:
                     ready[number] = max(ready[number], first + writer.latency + token)
-                    fed[number] = max(fed[number], last + writer.latency + token + reader.cycles[-1])
+                    using = reader.cycles[-1] * reader.counts[-1] / writer.counts[-1]
+                    fed[number] = max(fed[number], last + writer.latency + token + using)
                 if len(writer.counts) == len(reader.counts) and sum(writer.counts) > channel.credits:
                     round_trip = writer.latency + 2 * token + reader.latency
                     held = [t * n / own for t, n, own in zip(reader.cycles, reader.counts, writer.counts, strict=True)]
@@ -234,7 +240,9 @@ class _RowwiseModel:
         first = max(load.cycles[0], sum(beside_first))
         waits = credits < sum(load.counts) == self._tiles
         beside = sum(min(each.dram[1], load.dram[1]) for each in self._loads) / sum(x.dram[1] for x in self._loads)
-        return first, max(load.total, self._loaded * (1 if waits else beside))
+        limit = load.dram[1] / load.total
+        first, last = max(first, self._in_a_crowd(load.dram[0], limit)), self._in_a_crowd(load.dram[1], limit)
+        return first, max(load.total, last, self._loaded * (1 if waits else beside))
 
     @cached_property
     def _loaded(self) -> float:

@@ -64,9 +64,8 @@ class Homes:
         units = self.buffer(tensor).units
         if end is None:
             return MemoryEnd(units[places.start : places.stop], True)
-        return self._chained(
-            tensor, units[places.start : end], units[end : end + 1], units[end + 1 : places.stop], True
-        )
+        before, after = units[places.start : end], units[end + 1 : places.stop]
+        return self._chained(tensor, before, units[end : end + 1], after, True, self.target.chain_stride)
 
     def end(self, tensor: Tensor, name: str, writing: bool) -> MemoryEnd:
         """A new address generator called `name`, or the next stream's part of the tensor's home."""

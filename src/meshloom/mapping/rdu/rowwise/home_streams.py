@@ -5,7 +5,6 @@ from collections.abc import Hashable, Iterator
 from functools import cached_property
 from itertools import accumulate, product
 from math import prod
-from operator import add
 from typing import NamedTuple
 
 from meshloom.cost.banks import BankUser, holdings, in_turns, passing
@@ -13,6 +12,7 @@ from meshloom.cost.links import chain_latency
 from meshloom.ir.addresses import stretch_of
 from meshloom.ir.layout import Layout
 from meshloom.ir.record import by_identity
+from meshloom.ir.rounding import ceil_div
 from meshloom.mapping.rdu.rowwise.plan import RowPlan, Streamed
 from meshloom.mapping.rdu.rowwise.steps import RowProduct, StepLink, Steps
 
@@ -81,16 +81,14 @@ class HomeStreams:
         sent, outputs, units = self._sent[stream.tensor], self._outputs[stream.tensor], stream.units
         if name in self.ends:
             self._book(name, -1)
-        down, up = (
-            [
-                0,
-                *accumulate(
-                    map(add, (sent[at] for at in way), accumulate(stream.total * stream.held[at] for at in way)), max
-                ),
-            ]
-            for way in (units, units[::-1])
-        )
-        hop = chain_latency(self.steps.target, 1)
+        stride = self.steps.target.chain_stride
+
+        def busiest(way: range) -> list[float]:
+            """Of the first so many units on the way to the end."""
+            passed = accumulate(stream.total / stride * stream.held[at] for at in way)
+            return [0, *accumulate((sent[at] + each for at, each in zip(way, passed, strict=True)), max)]
+
+        down, up, hop = busiest(units), busiest(units[::-1]), chain_latency(self.steps.target, 1) / stride
 
         def cost(end: int) -> float:
             before, after = end - units.start, units[-1] - end
@@ -115,8 +113,8 @@ class HomeStreams:
         return range(min(units.start, end), max(units.stop, end + 1))
 
     def _shares(self, name: StreamName) -> dict[int, float]:
-        chain, held = self.chain(name), self.reads[name].held
-        sent = passing([held.get(unit, 0) for unit in chain], self.ends[name] - chain.start)
+        chain, held, stride = self.chain(name), self.reads[name].held, self.steps.target.chain_stride
+        sent = passing([held.get(unit, 0) for unit in chain], self.ends[name] - chain.start, stride)
         return dict(zip(chain, sent, strict=True))
 
     @cached_property
@@ -129,7 +127,7 @@ class HomeStreams:
             ahead = self.plan.slots(name.of) if isinstance(name.of, StepLink) else self._feed_slots(name)
             users[name], chain = BankUser(shares, stream.first, stream.total, ahead[0]), self.chain(name)
             longest = max(self.ends[name] - chain[0], chain[-1] - self.ends[name])
-            latencies[name] = chain_latency(self.steps.target, 1 + longest)
+            latencies[name] = chain_latency(self.steps.target, 1 + ceil_div(longest, self.steps.target.chain_stride))
         for name, stream in self.writes.items():
             shares = {(stream.tensor, unit): share for unit, share in stream.held.items()}
             users[name] = BankUser(shares, 0, stream.total)

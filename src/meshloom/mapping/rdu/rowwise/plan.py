@@ -14,6 +14,9 @@ from meshloom.ir.rounding import ceil_div, even_cut
 from meshloom.mapping.rdu.rowwise.masks import MaskedAxis
 from meshloom.mapping.rdu.rowwise.steps import RowProduct, RowStep, RowSweep, StepLink, Steps
 
+LONG_LOAD = 6
+"""In latencies of the DRAM: a load that takes less is not worth nets to every feed."""
+
 Streamed = StepLink | RowProduct
 """An operand that is loaded: the rows of a link, or a product's second factor."""
 
@@ -318,11 +321,17 @@ class RowPlan:
         return counts
 
     def _most_loaders(self, key: Streamed) -> int:
-        """A loader's box is at least a burst wide."""
         if isinstance(key, StepLink) or matrix_inner_axis(key.b) == 1:
             return self.parts(key)
-        burst = self.steps.target.dram.burst_bytes / self.precision(key.b).bytes
-        return max(1, min(self.parts(key), int(key.width // burst)))
+        return min(self.parts(key), self._feed_inputs(key) if self.is_cut_in_depth(key) else self._bursts_across(key))
+
+    def _bursts_across(self, step: RowProduct) -> int:
+        """A loader's box is at least one wide."""
+        return max(1, int(step.width * self.precision(step.b).bytes // self.steps.target.dram.burst_bytes))
+
+    def _feed_inputs(self, step: RowProduct) -> int:
+        pmu = self.steps.target.pmu
+        return max(1, min(pmu.vector_in - (self.feed_slots(step)[1] > 1), pmu.scalar_in, pmu.scalar_out))
 
     def _home_loaders(self) -> dict[Streamed, int]:
         """As many as have units to themselves, and as the home has outputs for."""
@@ -347,14 +356,19 @@ class RowPlan:
         if isinstance(key, RowProduct) or steps.home_outputs == 1:
             most = min(most, ceil(whole / size * steps.homes[layout.tensor]))
         if isinstance(key, RowProduct) and self.is_cut_in_depth(key):
-            most = min(most, steps.target.pmu.vector_in - (self.feed_slots(key)[1] > 1), steps.target.pmu.scalar_in)
+            most = min(most, self._feed_inputs(key))
         return max(1, most)
 
     def is_cut_in_depth(self, step: RowProduct) -> bool:
         """Whether each stream of a second factor brings some steps of the sum to all the feeds, where it would bring
-        some feeds all theirs. That is so where those steps lie in different units of a home."""
+        some feeds all theirs. That is so where those steps lie in different units of a home, or where it has many
+        rows of too few bursts for as many streams."""
         _, depth, width = (reach(axis) for axis in step.b.axes)
-        return step.b.tensor in self.steps.homes and len(self.segments) == 1 and depth > width
+        if len(self.segments) > 1 or depth <= width:
+            return False
+        feeds = min(self.multipliers[step].feeds, self._feed_inputs(step))
+        is_long = step.depth > LONG_LOAD * self.steps.target.dram.read_latency
+        return step.b.tensor in self.steps.homes or (is_long and self._bursts_across(step) < feeds)
 
     def parts(self, key: Streamed) -> int:
         """What an operand's loaders share out: teams, feeds, or steps of a sum."""

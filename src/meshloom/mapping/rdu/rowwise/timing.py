@@ -64,7 +64,7 @@ def _load(plan: RowPlan, key: Streamed, homes: HomeCycles) -> _OperandLoad:
         streams = loaders * (1 if plan.is_shared(key) else plan.squads)
         return _OperandLoad(key.user, key in plan.kept, streams, first / loaders, total / loaders)
     part = 1 / loaders
-    if matrix_inner_axis(key.b) == 2:
+    if matrix_inner_axis(key.b) == 2 and not plan.is_cut_in_depth(key):
         own, burst = plan.multipliers[key], plan.steps.target.dram.burst_bytes / plan.precision(key.b).bytes
         columns = min(key.width, ceil_div(own.feeds, loaders) * own.block(key.width))
         part = (ceil(columns / burst) + (loaders > 1 and columns % burst > 0)) * burst / max(burst, key.width)
@@ -86,6 +86,7 @@ def _regions(plan: RowPlan, loads: list[_OperandLoad], homes: HomeCycles) -> Ite
         fetched = max((load.first for load in own if load.streams), default=0)
         first = max([share * sum(min(fetched, load.first) * load.streams for load in loads), *(x.first for x in own)])
         paces: list[float] = [plan.total(times[step]), *(load.total - load.first for load in own)]
+        paces += [x.total - x.first + plan.segments[-1].tiles * times[step][-1] for x in own if x.kept]
         if isinstance(step, RowProduct) and plan.feed_slots(step)[0] == 1:
             paces[0] += sum(load.total - load.first for load in own if load.kept)
         if not isinstance(step, RowProduct):
