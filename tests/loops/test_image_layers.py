@@ -7,11 +7,12 @@ from functools import cache
 import numpy as np
 import pytest
 from msgspec.structs import replace
-from support import faults
+from support import faults, models
 from support.image_layers import arguments_of, global_pool, group_norm, mapped, window
 from support.proofs import spoiled
 from support.rewrites import agree, check, refuted_faults
 
+import meshloom
 from meshloom.design.access import Affine
 from meshloom.design.cells import Compute, Immediate, Read, View
 from meshloom.design.netlist import Net
@@ -31,6 +32,13 @@ def holds(result, within=0.05):
     assert result.row.certificate and simulated.matches_reference
     assert result.row.modeled_cycles == pytest.approx(simulated.cycles, rel=within)
     return simulated.cycles
+
+
+def test_a_copy_has_no_units_to_pair(tmp_path):
+    graph = models.Graph()
+    path = graph.save(tmp_path / "m.onnx", graph.Transpose(graph.input("x", [64, 4, 32]), perm=[1, 0, 2]))
+    result = meshloom.compile(path, "sn40l", dtype="bf16")
+    assert result.certificate.rechecked and result.simulate().matches_reference
 
 
 def test_each_line_of_an_image_leaves_its_home_once():

@@ -300,6 +300,9 @@ def probes(problem: CellsProblem, passage: Passage, choice: Choice) -> list[Plan
         plan = Plan(problem, passage, choice)
     except Refused:
         return []
+    if not plan.partition.groups and max(choice.lanes.values(), default=1) > problem.lanes:  # a copy has none to pair
+        lanes = {loop: min(count, problem.lanes) for loop, count in choice.lanes.items()}
+        return probes(problem, passage, replace(choice, lanes=lanes))
     one_way = all(each.box and not each.fills_drain and bool(each.copies) != each.drains for each in plan.storages)
     if not one_way or plan.hindrance or plan.cells.join:
         return []
