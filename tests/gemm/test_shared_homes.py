@@ -1,6 +1,7 @@
 """Several streams of a product share the home of an operand that is on the chip."""
 
 import random
+from collections import Counter
 
 import pytest
 from msgspec.structs import replace
@@ -12,8 +13,12 @@ from meshloom.design.access import Access
 from meshloom.errors import CheckFailed
 from meshloom.ir.gemm import Gemm
 from meshloom.ir.gemm_graph import product_graph
+from meshloom.ir.precision import Precision
+from meshloom.ir.tensor import Tensor
 from meshloom.ir.workload import Options
+from meshloom.mapping.builder import PhaseBuilder
 from meshloom.mapping.rdu.home_sites import HomeSites, central_memories
+from meshloom.mapping.rdu.homes import Homes
 from meshloom.mapping.rdu.matmul import map_gemm, route_fallback
 from meshloom.pipeline.flow import compile_workload
 from meshloom.pnr import Unroutable
@@ -81,6 +86,15 @@ def test_streams_share_the_units_of_wide_homes_and_beat_the_dram(work, units):
     cycles = simulated(design).cycles
     assert cycles == pytest.approx(estimate(design).modeled_cycles, rel=0.08)
     assert cycles < 0.9 * estimate(map_gemm(work, target, Options())).modeled_cycles
+
+
+def test_streams_of_a_short_last_band_end_beside_its_unit():
+    target = load_target("sn40l")
+    homes = Homes(PhaseBuilder(""), target, Options(sites={"x": tuple(central_memories(target)[:4])}))
+    tensor = Tensor("x", Precision.Bf16, (400,), "input", "sram")
+    homes.spread(tensor, False, [range(390, 400)] * 8)
+    ends = Counter(homes.end(tensor, "", writing=False).units[-1] for _ in range(8))
+    assert sorted(ends.values()) == [2, target.pmu.vector_out]
 
 
 def test_tentative_sites_are_given_up_after_a_few_brief_tries(monkeypatch):

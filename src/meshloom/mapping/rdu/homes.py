@@ -46,11 +46,12 @@ class Homes:
         """Shares a home among the streams that come next, which touch these stretches of its addresses. While there
         are enough units, each stream ends at one of its own. Beyond that they share the units' ports."""
         units, count, pmu = list(self.buffer(tensor).units), len(stretches), self.target.pmu
-        most = len(units) * (pmu.vector_in if writing else pmu.vector_out)
+        ports = pmu.vector_in if writing else pmu.vector_out
+        most = len(units) * ports
         if count > most or (tensor.name, writing) in self._waiting:
             raise self._exhausted(tensor, writing, max(count, 2), most)
         touched = [_holders(each, tensor.size, len(units)) for each in stretches]
-        owned = (_owned if count <= len(units) else _least_taken)(touched, len(units))
+        owned = _owned(touched, len(units)) if count <= len(units) else _least_taken(touched, len(units), ports)
         self._waiting[tensor.name, writing] = [
             (units[each.start : min(own.start, each.stop)], units[own.start : own.stop], units[own.stop : each.stop])
             for each, own in zip(touched, owned, strict=True)
@@ -123,13 +124,16 @@ def _owned(touched: Sequence[range], units: int) -> list[range]:
     return [owned[at] for at in range(len(touched))]
 
 
-def _least_taken(touched: Sequence[range], units: int) -> list[range]:
-    """For each stream, a unit near the middle of those that it touches, at which few others end."""
+def _least_taken(touched: Sequence[range], units: int, ports: int) -> list[range]:
+    """For each stream, a unit near the middle of those that it touches, at which few others end; or if those have no
+    `ports` left, the nearest that has."""
     ends, found = [0] * units, []
     for each in touched:
         middle = (each.start + each.stop - 1) / 2
         near = [unit for unit in each if abs(unit - middle) <= max(1, len(each) / 4)] or range(units)
         _, _, unit = min((ends[unit], abs(unit - middle), unit) for unit in near)
+        if ends[unit] >= ports:
+            unit = min((unit for unit in range(units) if ends[unit] < ports), key=lambda unit: abs(unit - middle))
         ends[unit] += 1
         found.append(range(unit, unit + 1))
     return found
