@@ -42,8 +42,11 @@ class Feeder:
         self.terms, self.target, self.objective, self.may_carry = terms, terms.target, objective, may_carry
         self._swaps = cache(self._swapped)
 
-    def choices(self, plan: GroupPlan, work: CoreWork, spans: dict[int, int], room: int) -> Iterator[GroupPlan]:
-        """`spans` are the lengths of a core's parts, and `room` the bytes of L1 that the plan leaves."""
+    def choices(
+        self, plan: GroupPlan, work: CoreWork, spans: dict[int, int], room: int, least: float
+    ) -> Iterator[GroupPlan]:
+        """`spans` are the lengths of a core's parts, and `room` the bytes of L1 that the plan leaves. `least` is the
+        best score so far."""
         feeds, lines, banked = self._feeds(plan, work, spans)
         owns = [()] if banked else _writers_gathers(work, feeds, plan, bool(lines))
         for multicasts, gathers in product(_writers_shares(lines), owns):
@@ -51,7 +54,9 @@ class Feeder:
             fed = feeds | {name: feeds[name]._replace(engine=0) for name in written}
             deep = self._deepened(plan, work, fed, room)
             for noc in (0,) if banked or not written else (0, 1):
-                yield from self._scored(plan._replace(feeds=fed, reader_noc=noc, banked=banked, moves=deep.moves), deep)
+                yield from self._scored(
+                    plan._replace(feeds=fed, reader_noc=noc, banked=banked, moves=deep.moves), deep, least
+                )
 
     def floor(self, plan: GroupPlan, work: CoreWork) -> float:
         """No choice scores less in time. Each block in DRAM is read at least once for each team."""
@@ -109,11 +114,13 @@ class Feeder:
         moves = [move._replace(slots=deep[move.buffer]) if move.buffer in deep else move for move in work.moves]
         return work._replace(moves=moves)
 
-    def _scored(self, plan: GroupPlan, work: CoreWork) -> Iterator[GroupPlan]:
-        """As it is, and with some cores exchanging their NOCs."""
+    def _scored(self, plan: GroupPlan, work: CoreWork, least: float) -> Iterator[GroupPlan]:
+        """As it is, and with some cores exchanging their NOCs, which at best halves the load of the links."""
         sharing, noc, cores = plan.sharing, plan.reader_noc, plan.sharing.grid.cores
         costs = group_cost(work, plan.feeds, noc, 0.0, cores, self.target)
-        yield plan._replace(cycles=self._score(plan, costs))
+        yield plan._replace(cycles=(score := self._score(plan, costs)))
+        if self.objective.is_time and score - max(costs.dram, costs.between_cores) / 2 > least:
+            return
         from_dram, from_cores = 2 * costs.dram > costs.cycles, SWAP_SHARE * costs.between_cores > costs.cycles
         periods = (*SWAP_PERIODS * from_dram, *(2,) * from_cores)
         for swapped in self._swaps(sharing, periods) if not (noc or sharing.beside) else ():

@@ -42,6 +42,8 @@ from meshloom.target.tensix import PASSES, TILE, full_fidelity, tile_bytes
 TRIED_SHARINGS, TRIED_STREAMS, FINALISTS, THOROUGH = 16, 12, 5, 3
 MOST_GAIN = 1.25
 """Other blocks seldom make the compute engine's own work so many times shorter."""
+FEEDS_GAIN = 2
+"""A second engine and a second NOC at most halve the time."""
 MOST_EXCESS = 0.5
 """Pieces seldom make a plan fit that is so much too large without them."""
 LIKELY_TILES = 8
@@ -88,6 +90,7 @@ class _GroupSpace:
         self.priced, self.plan = cache(self._priced), cache(self._plan)
         self._site_steps = cache(lambda sharing: None if sharing.beside else sharing.site_steps(self.target))
         self._least, self._product_cycles, self._senders = inf, 0, cache(self._count_senders)
+        self._preload_choices = cache(lambda *loads: courier.choices(dict(loads), self.target) if courier else [])
         self.cutter = OperandCutter(registers, courier.weights if courier else frozenset())
         self.pinned, self.objective = self._pinned(), Objective(self.target, options.minimize)
         self.feeder = Feeder(self.terms, self.objective, may_carry=bool(courier))
@@ -244,7 +247,7 @@ class _GroupSpace:
                 if senders := self._senders(plan.sharing, row):
                     load = SlotLoad(*shapes[op.buffer], buffer.precision, senders, row is not None)
                     loads[op.buffer] = load, plan.bytes_of(op.buffer)
-        yield from (plan._replace(early=each) for each in courier.choices(loads, self.target))
+        yield from (plan._replace(early=each) for each in self._preload_choices(*loads.items()))
 
     def _count_senders(self, sharing: CoreSharing, along_row: bool | None) -> int:
         """0 unless the courier has a core among those that share each block. It cannot read a bank's shard."""
@@ -276,9 +279,12 @@ class _GroupSpace:
         }
         work = priced.pricing.work({**loops, **means}, shapes, useful, plan.planes, in_place, priced.depths | in_place)
         plan = plan._replace(guards=found, floor=self.feeder.floor(plan, work))
-        fed = self.feeder.choices(plan, work, spans, self.l1_bytes - size)
+        fed = self.feeder.choices(plan, work, spans, self.l1_bytes - size, self._least)
         plan = next(fed)
-        while not self._is_hopeless(plan) and not self._is_at_floor(plan) and (other := next(fed, None)):
+        is_open = not self._is_hopeless(plan) and not (
+            self.objective.is_time and plan.cycles > FEEDS_GAIN * self._least
+        )
+        while is_open and not self._is_at_floor(plan) and (other := next(fed, None)):
             plan = min(plan, other, key=rank)
         self._least = min(self._least, plan.cycles)
         return plan
