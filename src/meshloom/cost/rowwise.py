@@ -209,7 +209,8 @@ class _RowwiseModel:
                 if first:
                     ready[number] = max(ready[number], first + writer.latency + token)
                     using = reader.cycles[-1] * reader.counts[-1] / writer.counts[-1]
-                    fed[number] = max(fed[number], last + writer.latency + token + using)
+                    done = max(last + reader.cycles[-1], self._soonest(writer) + using)
+                    fed[number] = max(fed[number], done + writer.latency + token)
                 if len(writer.counts) == len(reader.counts) and sum(writer.counts) > channel.credits:
                     round_trip = writer.latency + 2 * token + reader.latency
                     held = [t * n / own for t, n, own in zip(reader.cycles, reader.counts, writer.counts, strict=True)]
@@ -240,9 +241,12 @@ class _RowwiseModel:
         first = max(load.cycles[0], sum(beside_first))
         waits = credits < sum(load.counts) == self._tiles
         beside = sum(min(each.dram[1], load.dram[1]) for each in self._loads) / sum(x.dram[1] for x in self._loads)
-        limit = load.dram[1] / load.total
-        first, last = max(first, self._in_a_crowd(load.dram[0], limit)), self._in_a_crowd(load.dram[1], limit)
-        return first, max(load.total, last, self._loaded * (1 if waits else beside))
+        first = max(first, self._in_a_crowd(load.dram[0], load.dram[1] / load.total))
+        return first, max(load.total, self._loaded * (1 if waits else beside))
+
+    def _soonest(self, load: _StageWork) -> float:
+        """When a load could end, if it never waited for a credit."""
+        return max(load.total, self._in_a_crowd(load.dram[1], load.dram[1] / load.total))
 
     @cached_property
     def _loaded(self) -> float:
