@@ -12,19 +12,18 @@ from meshloom.cost.group_roofline import GroupRoofline
 from meshloom.design.design import Design, composed, last_program
 from meshloom.design.preload import Preload
 from meshloom.design.shared_phase import SharedPhase
-from meshloom.ir.function import Function
 from meshloom.ir.gemm import Gemm
 from meshloom.ir.graph import Call, Graph, Operation
 from meshloom.ir.rewrites import Rewrite
 from meshloom.ir.workload import Options, Workload
 from meshloom.pipeline.families import family
+from meshloom.pipeline.graphs.arrangement import Arrangement, arranged
 from meshloom.pipeline.graphs.forms import GroupForm, is_long_and_large, is_norm_pipeline, last_is_best, variants
-from meshloom.pipeline.graphs.parts import MappedPart, PartMapper, PartRequest, with_share
+from meshloom.pipeline.graphs.home_choice import SRAM_SHARE, hands_over_well, joining_may_pay
+from meshloom.pipeline.graphs.parts import MappedPart, PartMapper, PartRequest
 from meshloom.pipeline.graphs.precedent import Precedent
 from meshloom.pipeline.graphs.preloading import Preloader
-from meshloom.pipeline.graphs.residency import SRAM_SHARE, hands_over_well, joining_may_pay, resident
-from meshloom.pipeline.graphs.shares import PlannedPhase, call_cycles, planned
-from meshloom.pipeline.graphs.sharing import Sharing
+from meshloom.pipeline.graphs.shares import call_cycles
 from meshloom.pipeline.graphs.tiers import dram_tiers
 from meshloom.target.families import AnyTarget
 from meshloom.target.rdu import Rdu
@@ -309,39 +308,15 @@ class _GraphMapper:
         sites = {own: self.options.sites[name] for own, name in bound.items() if name in self.options.sites}
         return PartRequest(call, replace(options, tier=tier, sites=sites))
 
-    def _arranged(
-        self, graph: Graph, groups: list[Call], plain: list[PartRequest]
-    ) -> tuple[list[PartRequest], dict[int, MappedPart], tuple[SharedPhase, ...]]:
-        """The requests with their homes; and the parts that share a phase, with those phases."""
+    def _arranged(self, graph: Graph, groups: list[Call], plain: list[PartRequest]) -> Arrangement:
         if not isinstance(self.target, Rdu) or graph.independent:
-            return plain, {}, ()
+            return Arrangement(plain, {}, ())
         homeless = set(range(len(plain))) if self.options.no_fuse else set[int]()
         homeless |= {at for at, group in enumerate(groups) if self.precedent.rules_out("home", group.callee)}
-        phases = self._planned(groups, plain, self.target) if self.is_model else []
-        shares = {at: share for phase in phases for at, share in zip(*phase, strict=True)}
-        narrow = [with_share(request, shares.get(at, 1)) for at, request in enumerate(plain)]
-        while True:
-            requests = resident(graph, groups, narrow, self.target, self.mapper, homeless, [x.calls for x in phases])
-            sharing = Sharing(requests, self.target, self.mapper)
-            for phase in phases:
-                sharing.share(phase.calls)
-            left = {at: with_share(requests[at], 1) for at in shares if at not in sharing.parts}
-            if not (refused := {at for at, each in left.items() if self.mapper.refusal(each)} - homeless):
-                break
-            homeless |= refused
-        for group, request in zip(groups, requests, strict=True):
+        found = arranged(graph, groups, plain, self.target, self.mapper, homeless, self.is_model)
+        for group, request in zip(groups, found.requests, strict=True):
             self.precedent.record("home", group.callee, taken=bool(request.options.sites))
-        return [left.get(at, each) for at, each in enumerate(requests)], sharing.parts, tuple(sharing.phases)
-
-    def _planned(self, groups: list[Call], plain: list[PartRequest], target: Rdu) -> list[PlannedPhase]:
-        """A call that returns a value, or that has an operand pinned on the chip, keeps its own phase."""
-        kinds, rooflines = [request.key for request in plain], dict[bytes, GroupRoofline]()
-        for kind, (call, options), group in zip(kinds, plain, groups, strict=True):
-            returns = isinstance(call.callee, Function) and call.callee.results
-            is_free = not returns and "sram" not in options.tier.values()
-            if kind not in rooflines and is_free and isinstance(group.callee, Graph):
-                rooflines[kind] = GroupRoofline(group.callee, target)
-        return planned(kinds, [rooflines.get(kind) for kind in kinds], target)
+        return found
 
 
 def _signature(group: Graph) -> tuple[int, ...]:

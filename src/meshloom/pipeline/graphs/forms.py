@@ -7,7 +7,7 @@ from meshloom.ir.graph import Graph, Operation
 from meshloom.ir.tensor import Tensor
 from meshloom.pipeline.families import family
 from meshloom.pipeline.families.rdu import takes_rows
-from meshloom.pipeline.graphs.residency import SRAM_SHARE
+from meshloom.pipeline.graphs.home_choice import SRAM_SHARE
 from meshloom.target.families import AnyTarget
 from meshloom.target.rdu import Rdu
 from meshloom.transform.iterators import rank

@@ -98,8 +98,9 @@ class Search:
         for dataflow in [chosen] if chosen else dict.fromkeys([Dataflow.Reduction, *problem.target.dataflows]):
             if grids := all_grids(problem, dataflow, is_choosy * problem.gemm.macs / _slowest(problem)):
                 if is_choosy:
+                    is_free = not problem.options.sites and not problem.options.feed_room
                     crossing = _b_nets(grids) <= B_LINKS * problem.target.links.vector * problem.target.mesh.cols
-                    grids = grids[(_load(problem, grids) <= EASY_STRAIN) & (crossing | (not problem.options.sites))]
+                    grids = grids[(_load(problem, grids) <= EASY_STRAIN) & (crossing | is_free)]
                 least = least_grid_cycles(problem, grids)
                 self._waiting[dataflow] = grids.having(rough=least, rated=0, number=np.arange(len(grids)))
         self._misses: list[tuple[GemmSchedule, float, bool]] = []
