@@ -1,7 +1,5 @@
 """Short layers take turns in one configuration, each on its share of the units."""
 
-from itertools import chain
-
 import numpy as np
 import pytest
 from msgspec.structs import replace
@@ -78,15 +76,10 @@ def test_a_barrier_must_reach_every_stream(looping, side, kind, refutation, stop
 
 def test_parts_hand_their_tensors_over_in_homes_whose_ports_they_share(looping):
     design = looping.design
-    parts = [design.parts[number] for number in set(design.order[design.shared[0].first :][:2])]
-    (site,) = parts[0].options.sites["x0"]
-    assert all(site in chain(*part.options.sites.values()) for part in parts)
-    inputs = [
-        sum(phase.units[leaf.unit].site == site for net in phase.nets if net.network == "vector" for leaf in net.leaves)
-        for (phase,) in (part.phases for part in parts)
-    ]
-    number = design.parts.index(reader := parts[inputs.index(0)])
-    (phase,) = reader.phases
+    parts = [design.parts[number] for number in design.order[design.shared[0].first :][:2]]
+    site = parts[0].options.sites["y0"][0]
+    assert parts[1].options.sites["x0"][0] == site
+    number, (phase,) = design.parts.index(parts[1]), parts[1].phases
     home = next(at for at, unit in enumerate(phase.units) if unit.site == site)
     net = next(net for net in phase.nets if net.network == "vector" and net.root.unit == home)
     last = Pin(home, design.target.pmu.vector_in - 1)
