@@ -31,6 +31,10 @@ takes them on two inputs. An operand has arrived when both halves have.
 
 A loop's `ii` is at least the words on any port, the cycles of any bank and the interval of any function unit, over
 one trip of it and of each loop inside it. `Compute.ii` is bound in the same way.
+
+Windows. An output slides if it carries only loads of one time from an array that stays as it is, and each is the
+next one's of the trip before. Its readers' queues still hold those, so a later trip of their loop reads and sends just
+the last.
 """
 
 from collections.abc import Iterator

@@ -1,6 +1,5 @@
 """Turns a placed `Compute` into instructions. An operand is whatever the routes bring to its input, when they do."""
 
-from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -234,17 +233,23 @@ class Assembler:
         }
         self._emit(t.NEXT if isinstance(loop, Count) else t.AGAIN, place, 1, index.register, again.operand, row=row)
 
-        settings = [bounds, _held(step), width, max(loop.ii, self._busiest_port()), stale, body, len(self.places)]
+        settings = [bounds, _held(step), width, max(loop.ii, self._busiest_port(loop)), stale, body, len(self.places)]
         settings += [0, min(share.size, MAX_STEPS), share.every] if share else []
         self.loops[row * t.LOOP : row * t.LOOP + len(settings)] = settings
         self.made |= finals
         self._lanes, self._loop = outside
         del self._indexes[loop.loop]
 
-    def _busiest_port(self) -> int:
-        """A port sends a word a cycle, and holds the loop up if a trip has more."""
-        made = (Counter(self.made[each].loop for each in send.values if each in self.made) for send in self.op.sends)
-        return max((words[self._loop] for words in made), default=1)
+    def _busiest_port(self, loop: Count | Repeat) -> int:
+        """A port sends a word a cycle, and holds the loop up if a trip has more. It does not send again what it sent
+        in the trip before."""
+        loads, most = {step.id: step for step in loop.body if isinstance(step, Read)}, 1
+        for send in self.op.sends:
+            own = [each for each in send.values if each in self.made and self.made[each].loop == self._loop]
+            sent = [loads[each] for each in own if each in loads]
+            earlier = {_element(each, loop, -1) for each in sent} if isinstance(loop, Count) else set()
+            most = max(most, len(own) - sum(_element(each, loop, 0) in earlier for each in sent))
+        return most
 
     def _lag(self, carry: Carry, loop: Count | Repeat) -> int:
         """How many trips old the value is that a trip finds in the register."""
@@ -274,6 +279,14 @@ class Assembler:
         may_mend = carry.role == "partial" and carry.kind == "int"
         self._emit(t.COPY if may_mend else t.COMMIT, place, active, chain[0], update.operand)
         return RegisterValue(chain[0], self._lanes, carry.unit, update.leaves, update.leaves, outer)
+
+
+def _element(load: Read, loop: Count | Repeat, trips: int) -> object:
+    """What a load reads, so many trips on. One whose address comes from data is like no other."""
+    if not isinstance(loop, Count) or any(not isinstance(x, cells.Index) for axis in load.index for x in axis.unknowns):
+        return load.id, trips
+    index, step = cells.Index(loop.loop), trips * loop.step * loop.lanes
+    return load.view, tuple(axis.shifted(step * axis.coefficient(index)) for axis in load.index)
 
 
 def _held(number: int) -> int:

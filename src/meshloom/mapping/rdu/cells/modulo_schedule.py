@@ -294,17 +294,23 @@ class Timetable:
             for loop in (None, *around(scope)):
                 loads[kind, loop][resource] += cycles
 
+        def sent_in(value: int | None, scope: NestLoop | None) -> NestLoop | None:
+            """A value that slides is sent only as its loop starts."""
+            return scope.scope if scope and value in self._wires.held else scope
+
         memories = {place.unit for place in self._places}
         for number, sources in enumerate(self._wires.ports):
             for source in sources if sources[0].unit in self.path.units else ():
-                add("memory" if source.unit in memories else "resource", source.scope, number, 1)
+                add("memory" if source.unit in memories else "resource", sent_in(source.id, source.scope), number, 1)
         for work in self.path.pcu:
             if isinstance(work, NestValue) and work.op != "copy":
                 op = work.detail[0] if work.op == "fold" else self.partition.order.operation(work)[0]
                 add("resource", work.scope, work, 1 if op == "pick" else self.target.interval(op))
         for place in self._places:
             shared = place.access.writes and place.unit in self.path.refilled
-            add("memory", place.access.item.scope, (place.unit, place.access.writes), self._cycles(place) + shared)
+            item = place.access.item
+            scope = sent_in(self.path.ids[item] if isinstance(item, NestValue) else None, item.scope)
+            add("memory", scope, (place.unit, place.access.writes), self._cycles(place) + shared)
         return loads
 
     def _cycles(self, place: PlacedAccess) -> int:

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from itertools import count
+from itertools import count, product
 from math import prod
 from typing import NamedTuple
 
@@ -21,7 +21,7 @@ from meshloom.errors import Refused
 from meshloom.ir.formats import Array
 from meshloom.mapping.builder import PhaseBuilder
 from meshloom.mapping.lowering.dependence import hindrance
-from meshloom.mapping.lowering.nest import NestLoop, loops
+from meshloom.mapping.lowering.nest import NestLoop, NestValue, loops
 from meshloom.mapping.rdu.cells import records, tiling
 from meshloom.mapping.rdu.cells.boxes import COMPUTE, STORE
 from meshloom.mapping.rdu.cells.datapath import Datapath, walk_steps
@@ -88,6 +88,8 @@ class Netlist:
                 attach_direct(ArrayStorage(self.problem.arrays[access.array], None, [[access]]), path, self.builder)
             self._await_results(self.join)
         self.stages = [*self.instances, *filter(None, [self.join])]
+        for instance, run in product(self.instances, (run for each in plan.storages for run in each.runs)):
+            self.wires.slide(tuple(instance.path.ids[load.item] for load in run if isinstance(load.item, NestValue)))
         for stage in self.stages:
             stage.path.connect(self.wires)
         self.homes.link()

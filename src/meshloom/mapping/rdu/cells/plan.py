@@ -74,6 +74,7 @@ class Plan:
             {name: tensor.tier for name, tensor in problem.tensors.items()},
             choice.apart,
             choice.pools,
+            choice.lanes,
         )
         self.storages, hindrance = arrange(self.found, problem.arrays, self.rules)
         self.hindrance = next(filter(None, [*map(carry_hindrance, self.tops), hindrance]), None)

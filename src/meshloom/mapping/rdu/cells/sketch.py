@@ -258,9 +258,10 @@ class Sketcher:
                 skew = best_skew(found, self.partition, each.array.precision)
                 for access in found:
                     cycles = bank_cycles(access, self.partition, skew, each.array.precision)
-                    busy[key].update(dict.fromkeys((None, *around(access.item.scope)), cycles))
-        scopes = None, *loops(self.partition.body)
-        return {x: max(1, *(ceil(own[x] / sizes[key]) for key, own in busy.items())) for x in scopes}, sum(
+                    scopes = around(access.item.scope)[: -1 if any(access in run[:-1] for run in each.runs) else None]
+                    busy[key].update(dict.fromkeys((None, *scopes), cycles))
+        every = None, *loops(self.partition.body)
+        return {x: max(1, *(ceil(own[x] / sizes[key]) for key, own in busy.items())) for x in every}, sum(
             sizes.values()
         )
 

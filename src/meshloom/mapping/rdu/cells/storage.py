@@ -22,6 +22,7 @@ from meshloom.mapping.rdu.cells.tiling import (
     moves,
     words,
 )
+from meshloom.mapping.rdu.cells.windows import sliding_runs
 from meshloom.target.rdu import Rdu
 
 MAX_POOLED = 8
@@ -50,6 +51,8 @@ class ArrayStorage:
     halo: int = 0
     depth: int = 0
     pools: list[str] = field(default_factory=list)
+    runs: list[list[NestAccess]] = field(default_factory=list)
+    """The loads of each window that slides."""
 
     @property
     def per_tile(self) -> bool:
@@ -76,6 +79,7 @@ class Rules:
     tiers: Mapping[str, str]
     apart: Collection[str]
     pools: int
+    lanes: Mapping[int, int]
 
     def slots(self, array: ArrayVar, size: int) -> int:
         """How many blocks of `size` elements a memory unit holds."""
@@ -172,12 +176,18 @@ def _read_only(loads: list[NestAccess], array: ArrayVar, rules: Rules) -> list[A
                 break
         else:
             clusters.append((box, [load]))
-    return [
-        ArrayStorage(array, box, _copies(members, _most_copies(members, rules)), halo=_halo(array, box, rules))
-        if rules.holds(array, box)
-        else ArrayStorage(array, None, [members])
-        for box, members in clusters
-    ]
+    storages = []
+    for box, members in clusters:
+        runs = (
+            sliding_runs(members, rules.lanes) if rules.pools and not _are_seldom(members) else [[x] for x in members]
+        )
+        copies, halo = (
+            _copies(runs, _most_copies(members, rules)),
+            _halo(array, box, rules) if rules.holds(array, box) else 0,
+        )
+        held = ArrayStorage(array, box, copies, halo=halo, runs=[run for run in runs if len(run) > 1])
+        storages.append(held if rules.holds(array, box) else ArrayStorage(array, None, [members]))
+    return storages
 
 
 def _most_copies(loads: list[NestAccess], rules: Rules) -> int:
@@ -190,13 +200,13 @@ def _are_seldom(found: list[NestAccess]) -> bool:
     return all(scope and any(isinstance(item, NestLoop) for item in scope.body) for scope in scopes)
 
 
-def _copies(loads: list[NestAccess], most: int) -> list[list[NestAccess]]:
-    """Loads of one loop body go to different copies."""
+def _copies(runs: list[list[NestAccess]], most: int) -> list[list[NestAccess]]:
+    """Runs of loads of one loop body go to different copies."""
     copies: dict[int, list[NestAccess]] = defaultdict(list)
     seen: Counter[object] = Counter()
-    for load in loads:
-        copies[seen[load.item.scope] % most if load.item.scope else 0].append(load)
-        seen[load.item.scope] += 1
+    for run in runs:
+        copies[seen[scope] % most if (scope := run[0].item.scope) else 0] += run
+        seen[scope] += 1
     return list(copies.values())
 
 
@@ -250,7 +260,9 @@ def _written(own: list[NestAccess], array: ArrayVar, box: TileFootprint | None, 
     )
     # Every copy must see the stores, and more copies would lengthen the way round a recurrence.
     recurs = any(load.item.scope and memory_hindrance(load.item.scope, forms) for load in loads)
-    copies = _copies(loads, 1 if coherent and recurs and not rules.copied_in_recurrences else rules.copies)
+    copies = _copies(
+        [[load] for load in loads], 1 if coherent and recurs and not rules.copied_in_recurrences else rules.copies
+    )
     drains = array.name not in rules.dead or not coherent
     return ArrayStorage(array, box, copies, stores, coherent, drains, not fresh, drains and not covering, window)
 

@@ -30,7 +30,9 @@ class Wires:
     """With `thrifty` memory units, the loads that one of those serves for the same readers share a net."""
 
     def __init__(self, thrifty: bool = False) -> None:
-        self._thrifty = thrifty
+        self._thrifty, self._runs = thrifty, dict[int, tuple[int, ...]]()
+        self.held: set[int] = set()
+        """The values that their readers keep from earlier trips, since their outputs slide."""
         self.sends: list[Send] = []
         self.ports: list[list[Producer]] = []
         self.arrivals: dict[tuple[int, str, int], PortArrival] = {}
@@ -40,6 +42,10 @@ class Wires:
     def want(self, source: Producer, network: str, reader: int) -> None:
         if reader != source.unit:
             self._wanted[source.unit, network][source][reader] = None
+
+    def slide(self, run: tuple[int, ...]) -> None:
+        """Asks for an output for just these loads of a window."""
+        self._runs |= dict.fromkeys(run, run)
 
     def connect(self, builder: PhaseBuilder, target: Rdu) -> None:
         """Each value gets an output of its own while they last, and then the busiest are kept apart. Values for a
@@ -59,13 +65,17 @@ class Wires:
             bundles: dict[object, list[Producer]] = defaultdict(list)
             for source, ends in readers.items():
                 own = tuple(ends) if self._thrifty and builder.units[unit].kind == "pmu" else source
-                bundles[next((end for end in ends if spare(end, network, output=False) < 0), own)].append(source)
+                short = next((end for end in ends if spare(end, network, output=False) < 0), None)
+                run = self._runs.get(source.id, ())
+                bundles[("run", run) if run else own if short is None else short].append(source)
             busiest = sorted(bundles.values(), key=lambda bundle: -max(depth(source.scope) for source in bundle))
             free = max(1, spare(unit, network, output=True))
             for port in range(min(free, len(busiest))):
                 sources = sorted(
                     (source for bundle in busiest[port::free] for source in bundle), key=lambda each: each.id
                 )
+                if sorted(run := self._runs.get(sources[0].id, ())) == [each.id for each in sources]:
+                    sources.sort(key=lambda each: run.index(each.id))  # noqa: B023
                 self._net(builder, network, sources, [reader for source in sources for reader in readers[source]])
 
     def _has_halves(self, unit: int, network: str) -> bool:
@@ -83,6 +93,8 @@ class Wires:
             )
         self.sends.append(Send(unit, network, net.root.port, tuple(source.id for source in sources)))
         self.ports.append(sources)
+        if network == "vector" and self.sends[-1].values == self._runs.get(sources[0].id):
+            self.held.update(self.sends[-1].values[:-1])
         for word, source in enumerate(sources):
             delay = sum(earlier.scope is source.scope for earlier in sources[:word])
             for pin in net.leaves:

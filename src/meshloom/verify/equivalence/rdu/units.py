@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator
+from itertools import pairwise
 from math import ceil, gcd, prod
 from operator import mul
 
@@ -18,6 +19,7 @@ from meshloom.design.cells import (
     Read,
     Repeat,
     Require,
+    Send,
     Write,
 )
 from meshloom.ir.ops import OPS
@@ -257,10 +259,11 @@ class UnitRules:
             for owner in (self.compute, *scope):
                 busy[id(owner)][resource] += cycles
 
+        kept = {number for send in self.compute.sends if self._slides(send) for number in send.values[:-1]}
         for send in self.compute.sends:
             for number in send.values:
                 add(
-                    self.wires.made[number].scope,
+                    self.wires.made[number].scope[: -1 if number in kept else None],
                     f"{send.network} output {send.port} of {self.wires.name(send.unit)}",
                     1,
                 )
@@ -268,13 +271,36 @@ class UnitRules:
             if isinstance(step, Cell | Fold) and step.op in OPS and self.target.interval(step.op) > 1:
                 add(scope, f"the function unit of value {step.id}", self.target.interval(step.op))
             elif isinstance(step, Read | Write):
-                add(scope, self._port(step.unit, isinstance(step, Write)), self._memory_cycles(step, scope))
+                read_in = scope[:-1] if isinstance(step, Read) and step.id in kept else scope
+                add(read_in, self._port(step.unit, isinstance(step, Write)), self._memory_cycles(step, scope))
         moving = self._moving()
         for owner in (self.compute, *(loop for loop, _ in self.loops)):
             require(owner.ii >= 1, "a loop has an II below 1")
             for resource, own in busy[id(owner)].items():
                 cycles = own + (resource in moving)
                 require(cycles <= owner.ii, f"{resource} takes {cycles} cycles a trip, at an II of {owner.ii}")
+
+    def _slides(self, send: Send) -> bool:
+        """Whether each of its loads is the next one's of the trip before, and leaves by no other output."""
+        made = [self.wires.made[number] for number in send.values]
+        loads, scope = [each.maker for each in made if isinstance(each.maker, Read)], made[0].scope if made else ()
+        if len(loads) < max(2, len(made)) or not scope or not all(same_scope(each.scope, scope) for each in made):
+            return False
+        loop, array = scope[-1], self.compute.views[loads[0].view].array
+        if not isinstance(loop, Count) or loop.lanes > 1 or (loop.share and loop.share.every):
+            return False
+        stores = (step for step, _ in self.steps if isinstance(step, Write))
+        elsewhere = (number for other in self.compute.sends if other is not send for number in other.values)
+        if any(self.compute.views[each.view].array == array for each in stores) or set(elsewhere) & set(send.values):
+            return False
+        index, alike = Index(loop.loop), len({(each.view, each.time) for each in loads}) == 1
+        return alike and len({repr(each.fill) for each in loads if each.fill}) < 2 and all(
+            a.terms == b.terms
+            and all(isinstance(operand, Index) for operand, _ in a.terms)
+            and b.const - a.const == loop.step * sum(factor for operand, factor in a.terms if operand == index)
+            for earlier, later in pairwise(loads)
+            for a, b in zip(earlier.index, later.index, strict=True)
+        )
 
     def _port(self, unit: int, writing: bool) -> str:
         return f"{'writing' if writing else 'reading'} on {self.wires.name(unit)}"
