@@ -1,7 +1,6 @@
 """A network's layers that run as loops: pairs of units, padded loads, shared streams and pooled buffers."""
 
 import random
-from collections import Counter
 from functools import cache
 
 import numpy as np
@@ -13,8 +12,9 @@ from support.proofs import spoiled
 from support.rewrites import agree, check, refuted_faults
 
 import meshloom
+from meshloom.cost.cells.phase import PhaseModel
 from meshloom.design.access import Affine
-from meshloom.design.cells import Compute, Immediate, Read, View
+from meshloom.design.cells import Compute, Immediate, Read, View, loops_in, walk
 from meshloom.design.netlist import Net
 from meshloom.errors import MeshloomError
 from meshloom.ir.precision import Precision
@@ -44,9 +44,9 @@ def test_a_copy_has_no_units_to_pair(tmp_path):
 def test_each_line_of_an_image_leaves_its_home_once():
     result = mapped(window(14, 384), (14, 14))
     (phase,) = result.design.phases
-    assert (phase.schedule.par, phase.schedule.lanes) == (14, 32)
-    loads = [stage for stage in phase.stages if stage.name.startswith("load")]
-    assert Counter(stage.host for stage in loads) == {"pmu": 14, "ag": 1}
+    model = PhaseModel(phase, result.design.target, result.design.tensors_by_name, None)
+    assert sum(each.words for each in model.streams if each.array == "x0") == 14 * 14 * 384
+    assert phase.schedule.par >= 14 and phase.schedule.lanes == 32
     assert holds(result) < 500
 
 
@@ -171,3 +171,20 @@ def test_the_passes_of_a_norm_share_a_configuration():
     site = next(unit.site for unit in design.phases[0].units if unit.kind == "pcu")
     own = next(at for at, unit in enumerate(design.phases[1].units) if unit.kind == "pcu")
     assert not certify(faults.put(design, ("phases", 1, "units", own, "site"), site)).rechecked
+
+
+def test_only_a_window_that_slides_shares_its_reads():
+    design, inputs = small()
+    op = next(each for each in design.phases[0].ops if isinstance(each, Compute))
+    loads = {each.id: each for each in walk(op.body) if isinstance(each, Read)}
+    windows = [send for send in op.sends if op.views[getattr(loads.get(send.values[0]), "view", -1)].array == "x0"]
+    assert [len(send.values) for send in windows if send.values[0] in loads] == [3, 3, 3]
+    assert loops_in(op.body)[-1].ii == 1
+
+    def further(load):
+        line, place, channel = load.index
+        return {"index": (line, place.shifted(2), channel)}
+
+    gapped = spoiled(design, Read, further, lambda load: load.fill and load.index[1].const == -1, everywhere=True)
+    assert "takes 3 cycles a trip, at an II of 1" in str(certify(gapped))
+    assert run(gapped, inputs).cycles > run(design, inputs).cycles

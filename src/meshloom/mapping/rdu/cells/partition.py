@@ -74,6 +74,8 @@ class Partition:
         self.scopes = {item: scope for scope, items in self.steps.items() for item in items}
         self.groups: list[list[StagedItem]] = []
         self.stage: dict[StagedItem, int] = {}
+        self.nets: dict[NestValue, object] = {}
+        """Loads with the same entry reach a unit on one input."""
         self._lanes_of: dict[NestValue, int] = {}
         self._readers: dict[NestValue, list[Item]] = defaultdict(list)
         for item in self.scopes:
@@ -266,7 +268,8 @@ class Partition:
         scalars = sum(1 + (value.op == "instance") for value, network in inputs if network == "scalar")
         outside = {value: [each for each in self._readers[value] if each not in group] for value in made}
         sent = sum(any(self.network(value, each) == "vector" for each in readers) for value, readers in outside.items())
-        if len(vectors) > pcu.vector_in or scalars > pcu.scalar_in - self._spare or sent > pcu.vector_out:
+        ports = len(vectors) - len(shared := [self.nets[x] for x in vectors if x in self.nets]) + len(set(shared))
+        if ports > pcu.vector_in or scalars > pcu.scalar_in - self._spare or sent > pcu.vector_out:
             return False
         for size in range(1, len(group) + 1):
             later = {value for work in group[size:] for value in self.reads(work)}

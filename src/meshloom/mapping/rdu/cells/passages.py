@@ -17,6 +17,7 @@ from meshloom.mapping.rdu.cells.datapath import walk_steps
 from meshloom.mapping.rdu.cells.partition import EVERYWHERE, Partition, copied, give_carries_cells
 from meshloom.mapping.rdu.cells.problem import CellsProblem
 from meshloom.mapping.rdu.cells.tight_partition import Grouping, TightPartition, best_grouping
+from meshloom.mapping.rdu.cells.windows import shared_nets
 
 
 @dataclass(frozen=True)
@@ -50,14 +51,16 @@ class Passage:
         forwarded: Forwarded,
         relayed: relays.Relays,
         tight: bool,
+        slides: bool,
     ) -> "PassageCells":
-        """Plans that differ only in their tiles or their storage share these."""
+        """Plans that differ only in their tiles or their storage share these. With `slides`, they count on windows
+        that slide."""
         if (spread := (tuple(lanes.items()), tuple(instances.items()), forwarded, tight)) not in self._nests:
             self._nests[spread] = self.lowered(problem, lanes, instances, forwarded)[0]
             give_carries_cells(self._nests[spread].body, sparing=tight and not lanes)
-        if (key := (spread, tuple(relayed.items()))) not in self._cells:
+        if (key := (spread, tuple(relayed.items()), slides)) not in self._cells:
             groupings = self._groupings.setdefault(spread, []) if tight else None
-            self._cells[key] = PassageCells(problem, self._nests[spread], lanes, instances, relayed, groupings)
+            self._cells[key] = PassageCells(problem, self._nests[spread], lanes, instances, relayed, groupings, slides)
         return self._cells[key]
 
     def signature(self, problem: CellsProblem, nest: Nest) -> Hashable:
@@ -83,10 +86,11 @@ class PassageCells:
         tops: Container[int],
         relayed: relays.Relays,
         groupings: list[Grouping] | None,
+        slides: bool,
     ) -> None:
         """With `groupings` the partition is tight. The first that is found for a nest is kept there."""
         self._problem, self.nest, self._lanes, self._relayed = problem, nest, lanes, relayed
-        self._groupings = groupings
+        self._groupings, self._slides = groupings, slides
         self.outputs = {
             name: copied(value, None) if value.op in EVERYWHERE or value.op == "instance" else value
             for name, value in self.nest.outputs.items()
@@ -104,7 +108,10 @@ class PassageCells:
         given = body, outputs, problem.forms, self._lanes, problem.target, problem.accumulates
         relayed = relays.relayed(Partition(*given), self._relayed) if self._relayed else {}
         if self._groupings is None or not loops(body):
-            return Partition(*given, relayed).cut()
+            partition = Partition(*given, relayed)
+            if self._slides and not relayed:
+                partition.nets = shared_nets(list(accesses(partition.scopes, problem.forms)), self._lanes)
+            return partition.cut()
         if not self._groupings:
             counts = {loop: problem.trip_counts.of(loop.number) for loop in loops(body)}
             trips = {loop: each.total(self._lanes.get(loop.number, 1)) - each.entries for loop, each in counts.items()}

@@ -52,6 +52,7 @@ class Plan:
             choice.forwarded,
             choice.relayed,
             choice.tight,
+            bool(choice.pools),
         )
         self.tops, self.partition, self.found, self.joined = cells.tops, cells.partition, cells.found, cells.joined
         self.levels = self._levels()
@@ -74,7 +75,7 @@ class Plan:
             {name: tensor.tier for name, tensor in problem.tensors.items()},
             choice.apart,
             choice.pools,
-            choice.lanes,
+            self.partition,
         )
         self.storages, hindrance = arrange(self.found, problem.arrays, self.rules)
         self.hindrance = next(filter(None, [*map(carry_hindrance, self.tops), hindrance]), None)

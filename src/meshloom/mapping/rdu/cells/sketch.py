@@ -37,6 +37,8 @@ SITES_COST = 0.2
 """What the ranking adds for all of a chip's sites."""
 SEAMS = 0.3
 """The share of a home's words that pass one more unit, where the streams do not divide the units."""
+SPREAD = 12
+"""A stream that n instances share takes about so many cycles, times the root of n, to reach them all."""
 MOST_OVERLAP = 5.5
 WASTE_COST = 2
 """What it adds for each cycle of the DRAM's that another cut would spare."""
@@ -67,13 +69,14 @@ class _Cuts:
 
 class _Flow(NamedTuple):
     """The streams of an array: how many, the cycles of one, its first tile's and its last's, the DRAM's cycles for
-    all, and whether they fit."""
+    all, whether they fit, and the cycles of their way."""
 
     streams: Array
     cycles: Array
     first: Array
     dram: Array
     fits: Array
+    way: Array
 
 
 class Sketcher:
@@ -144,9 +147,13 @@ class Sketcher:
         zero = np.zeros(len(fits))
         dram = sum((flow.dram for _, flow in flows), zero)
         sides = [[flow for each, flow in streams if each.drains == side] for side in (False, True)]
-        loading, storing = (reduce(np.maximum, (flow.cycles for flow in side), zero) for side in sides)
+        loading, storing = (reduce(np.maximum, (flow.cycles + flow.way for flow in side), zero) for side in sides)
         first, last = (
-            reduce(np.maximum, (flow.first for flow in side), zero + sum(x.dram * x.first / x.cycles for x in side))
+            reduce(
+                np.maximum,
+                (flow.first + flow.way for flow in side),
+                zero + sum(x.dram * x.first / x.cycles for x in side),
+            )
             for side in sides
         )
         tiles, used = cuts.rounds.prod(0), (cuts.shares / cuts.sizes).prod(0)
@@ -177,7 +184,7 @@ class Sketcher:
                 cycles, first, dram = (np.sum(each, 0) for each in list(zip(*others, strict=True))[1:4])
                 hosts = (x for each, x in found if not (side or each.drains) and self._tier(each) != "sram")
                 rides = reduce(np.logical_or, (host.streams == flow.streams for host in hosts), flow.streams < 0)
-                found.append((storage, _Flow(flow.streams * ~rides, cycles, first, dram, flow.fits)))
+                found.append((storage, _Flow(flow.streams * ~rides, cycles, first, dram, flow.fits, flow.way)))
         return found
 
     def _flow(self, storages: list[ArrayStorage], cuts: _Cuts) -> _Flow:
@@ -210,7 +217,8 @@ class Sketcher:
             size = target.drams[tier].burst_bytes
             dram = streams * cycles * size / target.bytes_per_cycle(tier, storage.drains)
             pace = max(1, size / target.ag.bytes_per_cycle)
-            return _Flow(streams, cycles * pace, first * pace, dram, fits)
+            way = np.minimum(SPREAD * np.sqrt(cuts.ways.prod(0) / streams), target.mesh.rows + target.mesh.cols)
+            return _Flow(streams, cycles * pace, first * pace, dram, fits, way)
         units = len(self.problem.homes.sites[array.name])
         stretch = (1 + np.array(row_major(array.shape)) @ (reach - 1)) / prod(array.shape)
         overlap, crowd, spanned = np.maximum(1, streams * stretch), streams / units, stretch * units
@@ -219,15 +227,15 @@ class Sketcher:
         is_ragged |= steps[0] @ (cuts.ways * cuts.shares - lengths) * units > shape[0] / 8
         fits &= (overlap <= MOST_OVERLAP) & (crowd <= target.pmu.vector_out / 2 + 0.5) | (streams == 1)
         if storage.drains:
-            fits &= (overlap + crowd + is_ragged <= target.pmu.vector_in) | (streams == 1)
+            fits &= (overlap + crowd < target.pmu.vector_in + 1 - is_ragged) | (streams == 1)
             at_once = np.array(row_major(array.shape)) @ (extents - 1) * units / prod(array.shape)
             slower = np.maximum(1, np.maximum(crowd, overlap / np.maximum(1, at_once)))
-            return _Flow(streams, cycles * slower, first * slower, 0 * cycles, fits)
+            return _Flow(streams, cycles * slower, first * slower, 0 * cycles, fits, 0 * cycles)
         mean = crowd * (1 + np.maximum(0, spanned - 1) / 4 + SEAMS * is_ragged * np.minimum(1, spanned))
         slower = np.maximum(np.minimum(mean, streams), 1 + mean * (overlap - 1) / overlap)
         slower = np.maximum(slower, 1 + 2 * SEAMS * is_ragged * np.minimum(1, crowd) ** 3)
         way = (target.pmu.stages + 2) * spanned / 2
-        return _Flow(streams, cycles * slower + way, first * slower + way, 0 * cycles, fits)
+        return _Flow(streams, cycles * slower, first * slower, 0 * cycles, fits, way)
 
     def _bursts(self, storage: ArrayStorage, extents: Array, step: Array) -> Array:
         """Of a box, on average. Its runs of addresses start at multiples of `step`, and of the pitch of its rows."""
@@ -254,11 +262,12 @@ class Sketcher:
         for number, each in enumerate(plan.storages):
             key = each.drains if each.pools else f"{number}"
             sizes[key] = 1 if each.drains else pools if each.pools else min(copies, len(each.copies))
+            runs = each.runs if len(each.copies) <= sizes[key] * self.target.pmu.vector_out else []
             for found in each.copies or [each.stores]:
                 skew = best_skew(found, self.partition, each.array.precision)
                 for access in found:
                     cycles = bank_cycles(access, self.partition, skew, each.array.precision)
-                    scopes = around(access.item.scope)[: -1 if any(access in run[:-1] for run in each.runs) else None]
+                    scopes = around(access.item.scope)[: -1 if any(access in run[:-1] for run in runs) else None]
                     busy[key].update(dict.fromkeys((None, *scopes), cycles))
         every = None, *loops(self.partition.body)
         return {x: max(1, *(ceil(own[x] / sizes[key]) for key, own in busy.items())) for x in every}, sum(

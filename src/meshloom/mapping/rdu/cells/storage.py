@@ -3,13 +3,13 @@
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
-from itertools import groupby
 from math import ceil, prod
 
 from meshloom.ir.function import ArrayVar
 from meshloom.mapping.lowering.dependence import Hindrance, NestAccess, distance, may_alias, memory_hindrance
 from meshloom.mapping.lowering.linear import Forms
-from meshloom.mapping.lowering.nest import NestLoop, Put, around
+from meshloom.mapping.lowering.nest import Item, NestLoop, Put, around
+from meshloom.mapping.rdu.cells.partition import Partition
 from meshloom.mapping.rdu.cells.tiling import (
     Extent,
     Level,
@@ -79,7 +79,7 @@ class Rules:
     tiers: Mapping[str, str]
     apart: Collection[str]
     pools: int
-    lanes: Mapping[int, int]
+    partition: Partition
 
     def slots(self, array: ArrayVar, size: int) -> int:
         """How many blocks of `size` elements a memory unit holds."""
@@ -139,11 +139,17 @@ def _pool(storages: list[ArrayStorage], rules: Rules) -> None:
         ]
 
     read = alike([each for each in storages if not each.stores and _are_seldom(own_accesses(each))])
-    loads = [load for each in read for load in own_accesses(each)]
-    count = min(rules.pools, len(loads))
+    loads = {load.item for each in read for load in own_accesses(each)}
+    order, places = rules.partition.order, dict[Item, int]()
+    for group in rules.partition.groups:
+        own = [value for work in group for value in order.reads(work) if value in loads and value not in places]
+        together = any(value in rules.partition.nets for value in own)
+        places |= {value: len(places) + (len(own) // 2 if together else at) for at, value in enumerate(own)}
     for each in read:
-        shares = groupby(own_accesses(each), lambda load: f"pool{loads.index(load) * count // len(loads)}")
-        each.pools, each.copies = map(list, zip(*((name, list(own)) for name, own in shares), strict=True))
+        shares = defaultdict[str, list[NestAccess]](list)
+        for load in own_accesses(each):
+            shares[f"pool{places.get(load.item, 0) * min(rules.pools, len(loads)) // len(loads)}"].append(load)
+        each.pools, each.copies = list(shares), list(shares.values())
     only_written = (each for each in storages if each.drains and not each.copies and not each.fills_drain)
     small = (each for each in only_written if rules.slots(each.array, prod(each.array.shape)) >= 2 * MAX_POOLED)
     for each in alike(
@@ -178,9 +184,7 @@ def _read_only(loads: list[NestAccess], array: ArrayVar, rules: Rules) -> list[A
             clusters.append((box, [load]))
     storages = []
     for box, members in clusters:
-        runs = (
-            sliding_runs(members, rules.lanes) if rules.pools and not _are_seldom(members) else [[x] for x in members]
-        )
+        runs = sliding_runs(members, rules.partition.lanes) if rules.pools else [[x] for x in members]
         copies, halo = (
             _copies(runs, _most_copies(members, rules)),
             _halo(array, box, rules) if rules.holds(array, box) else 0,

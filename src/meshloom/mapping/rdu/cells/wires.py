@@ -75,7 +75,7 @@ class Wires:
                     (source for bundle in busiest[port::free] for source in bundle), key=lambda each: each.id
                 )
                 if sorted(run := self._runs.get(sources[0].id, ())) == [each.id for each in sources]:
-                    sources.sort(key=lambda each: run.index(each.id))  # noqa: B023
+                    sources.sort(key=lambda each: run.index(each.id))
                 self._net(builder, network, sources, [reader for source in sources for reader in readers[source]])
 
     def _has_halves(self, unit: int, network: str) -> bool:

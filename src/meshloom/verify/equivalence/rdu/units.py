@@ -294,12 +294,16 @@ class UnitRules:
         if any(self.compute.views[each.view].array == array for each in stores) or set(elsewhere) & set(send.values):
             return False
         index, alike = Index(loop.loop), len({(each.view, each.time) for each in loads}) == 1
-        return alike and len({repr(each.fill) for each in loads if each.fill}) < 2 and all(
-            a.terms == b.terms
-            and all(isinstance(operand, Index) for operand, _ in a.terms)
-            and b.const - a.const == loop.step * sum(factor for operand, factor in a.terms if operand == index)
-            for earlier, later in pairwise(loads)
-            for a, b in zip(earlier.index, later.index, strict=True)
+        return (
+            alike
+            and len({repr(each.fill) for each in loads if each.fill}) < 2
+            and all(
+                a.terms == b.terms
+                and all(isinstance(operand, Index) for operand, _ in a.terms)
+                and b.const - a.const == loop.step * sum(factor for operand, factor in a.terms if operand == index)
+                for earlier, later in pairwise(loads)
+                for a, b in zip(earlier.index, later.index, strict=True)
+            )
         )
 
     def _port(self, unit: int, writing: bool) -> str:
