@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
 from itertools import groupby, pairwise
+from math import inf
 
 from meshloom.cost.cells.nest import NestModel, Work
 from meshloom.cost.cells.streams import PhaseOnChip, StreamCost, beside
@@ -83,14 +84,27 @@ class PhaseModel:
         awaited = any(path.stage in each.readers for path in self.joins for each in self._setting.channels[path.stage])
         shared = self._shared_cycles()
         by_stage = {stage: list(own) for stage, own in groupby(self.streams, lambda stream: stream.stage)}
-        distinct = {}
-        for path in self.instances:
-            own = tuple(each for stage in self._neighbours(path.stage) for each in by_stage.get(stage, ()))
+        owns = [
+            tuple(each for stage in self._neighbours(path.stage) for each in by_stage.get(stage, ()))
+            for path in self.instances
+        ]
+        starts, earliest, distinct = {own: self._start(own) for own in set(owns)}, dict[object, float](), {}
+        stored = [[port for each in own if each.writes for port in each.ports[0]] for own in owns]
+        for own, ports in zip(owns, stored, strict=True):
+            earliest |= {port: min(earliest.get(port, inf), starts[own]) for port in ports}
+        for path, own, ports in zip(self.instances, owns, stored, strict=True):
             work, through = path.work, path.op.latency - 1 + self._setting.handover(path.stage)
-            key = own, through, path.dram, work.busy, work.first_share, work.last_share, work.runs
-            distinct[key] = path, own, through
+            lag = min((starts[own] - earliest[port] for port in ports), default=0)
+            key = own, through, lag, path.dram, work.busy, work.first_share, work.last_share, work.runs
+            distinct[key] = path, own, through, starts[own], lag
         cycles, self.stalled = max(self._finish(*each, shared, merge * awaited) for each in distinct.values())
         return max(cycles, merge)
+
+    def _start(self, own: tuple[StreamCost, ...]) -> float:
+        """When an instance with these streams has its first tile."""
+        loads, parts = [each for each in self.streams if not each.writes], _by_latency(own).items()
+        times = (beside(late, loads, StreamCost.first_share, StreamCost.credited_share) + at for at, late in parts)
+        return max(times, default=0)
 
     def _neighbours(self, stage: int) -> list[int]:
         """The stages that hand it blocks, or take its own."""
@@ -98,24 +112,25 @@ class PhaseModel:
         return sorted({other for stages in ends for other in stages})
 
     def _finish(
-        self, path: DatapathCost, own: tuple[StreamCost, ...], through: int, shared: float, merge: float
+        self,
+        path: DatapathCost,
+        own: tuple[StreamCost, ...],
+        through: int,
+        start: float,
+        lag: float,
+        shared: float,
+        merge: float,
     ) -> tuple[float, float]:
         """When an instance's last result lands, and how long it has waited for operands by then. It has its `own`
-        streams, and a value takes `through` cycles to pass it."""
+        streams, and a value takes `through` cycles to pass it. Its `start` is `lag` cycles after that of another
+        whose stores take turns with its own."""
         loads, stores = ([each for each in self.streams if each.writes == side] for side in (False, True))
         own_loads, own_stores = ([each for each in own if each.writes == side] for side in (False, True))
         direct = sum(each.dram for each in self.instances)
         computing = max(path.cycles, direct * path.work.busy / self.slowest.work.busy)
         tile, final = computing * path.work.first_share, computing * path.work.last_share
 
-        by_latency = {each.latency: [x for x in own_loads if x.latency >= each.latency] for each in own_loads}
-        start = max(
-            (
-                beside(late, loads, StreamCost.first_share, StreamCost.credited_share) + at
-                for at, late in by_latency.items()
-            ),
-            default=0,
-        )
+        by_latency = _by_latency(own)
         leave = max((stream.latency for stream in own_stores), default=0)
         tail = max(beside(own_stores, stores, StreamCost.last_share, StreamCost.last_share) + leave, merge)
 
@@ -135,7 +150,7 @@ class PhaseModel:
         finish = max(
             start + computing + through + tail,
             loaded + final + through + tail if tiled else 0,
-            start + tile + through + beside(own_stores, stores) + leave,
+            start + tile + through + beside(own_stores, stores) - min([lag, *(x.waits for x in own_stores)]) + leave,
             shared + (leave if stores else through + merge),
             self._credits(tiled, tile, through, start + tail),
         )
@@ -162,6 +177,12 @@ class PhaseModel:
             rounds = (stream.blocks - 1) // max(1, stream.credits - lines + 1)
             longest = max(longest, ends + rounds * round_trip + tile + through)
         return longest
+
+
+def _by_latency(streams: tuple[StreamCost, ...]) -> dict[int, list[StreamCost]]:
+    """The loads that take each latency, or a longer one."""
+    loads = [each for each in streams if not each.writes]
+    return {each.latency: [other for other in loads if other.latency >= each.latency] for each in loads}
 
 
 def _ops(program: tuple[Op, ...], counts: dict[str, int]) -> Iterator[tuple[Move | Compute, dict[str, int]]]:

@@ -48,6 +48,8 @@ class StreamCost:
     latency: int
     first_words: int
     last_words: int
+    waits: float = 0.0
+    """Of its cycles, those for which others have its home's units."""
 
     def held_to(self, waits: Sequence[float]) -> "StreamCost":
         """With the time that each sampled block takes where it meets others."""
@@ -58,7 +60,8 @@ class StreamCost:
         slower = truediv(*(each[0] + between * sum(each[1:-1]) + each[-1] or 1 for each in (waits, self.alone)))
         first, last = (waits[end] / (self.alone[end] or 1) / slower for end in (0, -1))
         ends = min(self.words, round(self.first_words * first)), min(self.words, round(self.last_words * last))
-        return replace(self, cycles=self.cycles * slower, first_words=ends[0], last_words=ends[1])
+        cycles = self.cycles * slower
+        return replace(self, cycles=cycles, waits=cycles - self.cycles, first_words=ends[0], last_words=ends[1])
 
     def whole(self) -> float:
         return 1.0
