@@ -112,12 +112,12 @@ class PassageCells:
             if self._slides and not relayed:
                 partition.nets = shared_nets(list(accesses(partition.scopes, problem.forms)), self._lanes)
             return partition.cut()
+        counts = {loop: problem.trip_counts.of(loop.number) for loop in loops(body)}
+        trips = {loop: each.total(self._lanes.get(loop.number, 1)) - each.entries for loop, each in counts.items()}
         if not self._groupings:
-            counts = {loop: problem.trip_counts.of(loop.number) for loop in loops(body)}
-            trips = {loop: each.total(self._lanes.get(loop.number, 1)) - each.entries for loop, each in counts.items()}
-            self._groupings.append(best_grouping(partial(TightPartition, *given), trips))
+            self._groupings.append(best_grouping(partial(TightPartition, trips, *given)))
         ((groups, clones),) = self._groupings
-        return TightPartition(*given, {**relayed, **clones}).cut_round(groups)
+        return TightPartition(trips, *given, {**relayed, **clones}).cut_round(groups)
 
     def _spread(self) -> Partition:
         """What follows the last loop goes to the join, with the outputs."""

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from heapq import heapify, heappop, heappush
 from itertools import combinations, groupby, takewhile
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from meshloom.mapping.lowering.dependence import accesses, distance
 from meshloom.mapping.lowering.nest import Assertion, Item, NestLoop, NestValue, Put, around, upstream
@@ -17,6 +17,8 @@ from meshloom.mapping.rdu.cells.recurrence_groups import Groups, Link, Recurrenc
 _HOP = 1
 _STEERING = 3
 """About the cycles from a loop's bound, through its sequencer, to its units."""
+_SELDOM = 0.001
+"""A loop with less than this share of the busiest one's trips is left out."""
 
 
 class Grouping(NamedTuple):
@@ -26,18 +28,21 @@ class Grouping(NamedTuple):
     clones: Relayed
 
 
-def best_grouping(make: Callable[[Relayed], "TightPartition"], trips: Mapping[NestLoop, int]) -> Grouping:
-    """`make` gives the partition in which some values stand in for operands, and `trips` has how often each loop goes
-    round again."""
-    cycles, groups = (plain := make({})).grouped(trips)
-    if (clones := plain.clones(groups)) and (other := make(clones).grouped(trips))[0] < cycles:
+def best_grouping(make: Callable[[Relayed], "TightPartition"]) -> Grouping:
+    """`make` gives the partition in which some values stand in for operands."""
+    cycles, groups = (plain := make({})).grouped()
+    if (clones := plain.clones(groups)) and (other := make(clones).grouped())[0] < cycles:
         return Grouping(other[1], clones)
     return Grouping(groups, {})
 
 
 class TightPartition(Partition):
     """The cells on a cycle share units only with each other, and the rest only with those that wait for the same
-    cycles."""
+    cycles. `trips` has how often each loop goes round again."""
+
+    def __init__(self, trips: Mapping[NestLoop, int], *given: Any) -> None:
+        super().__init__(*given)
+        self._trips = trips
 
     @cached_property
     def _runs(self) -> dict[Item, tuple[NestLoop | None, int]]:
@@ -52,10 +57,12 @@ class TightPartition(Partition):
     def _cycles(self) -> Recurrences:
         items = list(walk_steps(self))
         held = [value for carry in self.carries.values() for value in (carry.value, carry.final)]
-        return Recurrences([*items, *held], list(self._links(items)))
+        least = _SELDOM * max(self._trips.values())
+        links = (link for link in self._links(items) if link.loop is None or self._trips[link.loop] >= least)
+        return Recurrences([*items, *held], list(links))
 
-    def grouped(self, trips: Mapping[NestLoop, int]) -> tuple[int, Groups]:
-        return self._cycles.grouped(filter(_takes_a_unit, walk_steps(self)), trips, self._can_share)
+    def grouped(self) -> tuple[int, Groups]:
+        return self._cycles.grouped(filter(_takes_a_unit, walk_steps(self)), self._trips, self._can_share)
 
     def cut_round(self, groups: Groups) -> Partition:
         self._groups, self._upstream = groups, self._cycles.upstream
