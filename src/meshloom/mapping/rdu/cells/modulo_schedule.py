@@ -18,7 +18,7 @@ from meshloom.mapping.rdu.cells.longest_paths import Constraint, earliest, slack
 from meshloom.mapping.rdu.cells.partition import is_relayed
 from meshloom.mapping.rdu.cells.wires import Wires
 
-_FOLLOWER_SLACK = 2
+_FOLLOWER_SLACK = 1
 """Only one of a sequencer's followers is the farthest."""
 
 

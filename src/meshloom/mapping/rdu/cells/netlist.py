@@ -28,7 +28,7 @@ from meshloom.mapping.rdu.cells.datapath import Datapath, walk_steps
 from meshloom.mapping.rdu.cells.instances import Instance
 from meshloom.mapping.rdu.cells.modulo_schedule import HopCounts, Timetable
 from meshloom.mapping.rdu.cells.plan import Plan
-from meshloom.mapping.rdu.cells.recurrence_sites import MAX_UNITS, HopCosts, drawn_together
+from meshloom.mapping.rdu.cells.recurrence_sites import MAX_UNITS, HopCosts, drawn_together, straightened
 from meshloom.mapping.rdu.cells.storage import ArrayStorage
 from meshloom.mapping.rdu.cells.streams import attach_direct, connect_storages
 from meshloom.mapping.rdu.cells.wires import Wires
@@ -128,7 +128,8 @@ class Netlist:
         target, options = self.problem.target, self.problem.options
         crosses = any(each.recurrence_ii > target.pcu.stages + 1 for each in guess.schedule.loops)
         attempts = PLACEMENTS if crosses and len(guess.phase.units) <= FEW_UNITS else 1
-        layouts = [self._placed(guess.phase, guess, attempt) for attempt in range(attempts)]
+        seeded = (replace(options, seed=options.seed ^ attempt) for attempt in range(attempts))
+        layouts = [self._layout(lay_out(guess.phase, target, each), guess) for each in seeded]
         is_free = not (options.reserved or options.occupied) and all(unit.site < 0 for unit in guess.phase.units)
         if is_free and (attempts := round(DRAWN_PLACEMENTS * effort * sum(waiting.values()) + 0.3)):
             with suppress(Refused):
@@ -145,18 +146,15 @@ class Netlist:
         """Each attempt gives more weight to the hops that held up the last."""
         nearest = self._tables(_all_apart(1), alike=False)
         costs = Counter(_hop_costs(nearest, waiting))
+        target, options = self.problem.target, self.problem.options
         for attempt in range(attempts if 0 < len({unit for ends in costs for unit in ends}) <= MAX_UNITS else 0):
-            units = drawn_together(first, costs, self.problem.target.graph, self.problem.options.seed ^ attempt)
-            yield (layout := self._placed(replace(guess.phase, units=units), guess, attempt, patient=False))
+            seeded = replace(options, seed=options.seed ^ attempt)
+            drawn = replace(guess.phase, units=drawn_together(first, costs, target.graph, seeded.seed))
+            placed = straightened(lay_out(drawn, target, seeded, patient=False), costs, target.graph)
+            yield (layout := self._layout(placed, guess))
             if all(a.bounds == b.bounds for a, b in zip(layout.tables, nearest, strict=True)):
                 return
             costs.update({ends: cost for ends, cost in _hop_costs(layout.tables, waiting).items() if ends in costs})
-
-    def _placed(self, phase: Phase, guess: PhaseModel, attempt: int, patient: bool = True) -> "_Layout":
-        target, options = self.problem.target, self.problem.options
-        return self._layout(
-            lay_out(phase, target, replace(options, seed=options.seed ^ attempt), patient=patient), guess
-        )
 
     def retimed(self, placed: Phase, guess: PhaseModel) -> Phase:
         """The guessed phase, timed by the routes that it has been given."""

@@ -2,18 +2,20 @@
 
 A value takes all of a unit's stages to pass through it, however few it uses. So each cell on a cycle starts in a group
 of its own, and two groups join, on the costliest cycle first, wherever they fit one unit and no loop gets slower. That
-is Sarkar's edge zeroing. The latencies here are rough: the timetable has the last word.
+is Sarkar's edge zeroing. Last, groups that feed the same one join. The latencies here are rough: the timetable has the last word.
 """
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from operator import itemgetter
+from itertools import combinations, groupby
 from typing import NamedTuple
 
 from meshloom.mapping.lowering.nest import Item, NestLoop
 
 MAX_CELLS = 64
 """On the cycles of one nest. With more, they are not grouped."""
+_GROUP_COST = 0.01
+"""More groups are harder to place side by side."""
 
 
 class Link(NamedTuple):
@@ -51,7 +53,7 @@ class Recurrences:
         self._cells = [at for at in map(self._number.__getitem__, cells) if self._cyclic >> at & 1]
         self._trips, self._can_share = trips, can_share
         tries = (self._joined(direction) for direction in (1, -1) if 0 < len(self._cells) <= MAX_CELLS)
-        cycles, found = min(tries, key=itemgetter(0), default=(0, {}))
+        cycles, found = min(tries, key=lambda each: each[0] * (1 + _GROUP_COST * len(each[1])), default=(0, {}))
         named = ([self._items[at] for at in members] for members in found.values())
         return cycles, {cell: group for group in named for cell in group}
 
@@ -63,6 +65,9 @@ class Recurrences:
         timed = self._timed(group_of)
         while timed:
             cost, urgency = timed
+            feeders = groupby(sorted(urgency, key=lambda ends: ends[::-1]), lambda ends: ends[1])
+            siblings = [(a[0], b[0]) for _, links in feeders for a, b in combinations(links, 2)]
+            urgency = dict.fromkeys(siblings, -1) | urgency
             for ends in sorted(urgency, key=lambda ends: (-urgency[ends], direction * ends[0], direction * ends[1])):
                 members = sorted(at for end in ends for at in groups[end])
                 if tuple(members) not in refused and self._can_share([self._items[at] for at in members]):
