@@ -2,7 +2,8 @@
 
 A value takes all of a unit's stages to pass through it, however few it uses. So each cell on a cycle starts in a group
 of its own, and two groups join, on the costliest cycle first, wherever they fit one unit and no loop gets slower. That
-is Sarkar's edge zeroing. Last, groups that feed the same one join. The latencies here are rough: the timetable has the last word.
+is Sarkar's edge zeroing. Last, groups that feed the same one join. The latencies here are rough: the timetable has
+the last word.
 """
 
 from collections import defaultdict
