@@ -120,7 +120,7 @@ class NestModel:
             chunks = list(self._chunks(loop, round(length)))
             runs = sum(count for _, count in chunks) if not loop.share.every else 1
             each = sum(size * count for size, count in chunks) / runs
-            self._shares[loop.share.chunk] = _end_shares(chunks) if not loop.share.every else (1.0, 1.0)
+            self._shares[loop.share.chunk] = _end_shares(chunks, lanes) if not loop.share.every else (1.0, 1.0)
             trips = sum(ceil(size / lanes) * count for size, count in chunks) / runs
         else:
             each, trips = length, facts.trips / max(facts.entries, 1)
@@ -237,7 +237,8 @@ def _alignment(access: Read | Write, tensor: Tensor, loop: Count | Repeat, burst
     return gcd(int(burst / tensor.precision.bytes), *elements) * tensor.precision.bytes
 
 
-def _end_shares(chunks: list[tuple[int, int]]) -> tuple[float, float]:
-    """The first chunk and the last, as shares of all."""
+def _end_shares(chunks: list[tuple[int, int]], lanes: int) -> tuple[float, float]:
+    """The first chunk and the last, as shares of all the trips."""
+    chunks = [(ceil(size / lanes), count) for size, count in chunks]
     total = max(1, sum(size * count for size, count in chunks))
     return next(size for size, count in chunks if count) / total, chunks[-1][0] / total

@@ -88,6 +88,7 @@ class Sketcher:
         self.problem, self.target, self.levels = plans[0].problem, plans[0].problem.target, plans[0].levels
         self.partition, self.lanes = plans[0].partition, plans[0].choice.lanes
         self.pcus = sum(1 + self.partition.is_paired(group) for group in self.partition.groups)
+        self._least_dram = inf
 
     def sketches(self) -> list[Sketch]:
         cuts = self._cuts(min(self.most, self._room("pcu", self.pcus), self._room("pmu", 2)))
@@ -159,7 +160,8 @@ class Sketcher:
         tiles, used = cuts.rounds.prod(0), (cuts.shares / cuts.sizes).prod(0)
         fixed = self.target.dram.read_latency + self.target.dram.write_latency + self.target.pcu.stages * self.pcus
         waits = reduce(np.maximum, (loading + last, first + storing, dram + np.minimum(first, last) / 2))
-        par, waste, least = cuts.ways.prod(0), WASTE_COST * (dram - dram[fits].min()), inf
+        self._least_dram = min(self._least_dram, dram.min())
+        par, waste, least = cuts.ways.prod(0), WASTE_COST * (dram - self._least_dram), inf
         for copies, pools in product(*self._sharings(plan)):
             iis, pmus = self._paces(plan, copies, pools)
             tile = self._busy(None, cuts, iis) + iis[None]
