@@ -6,6 +6,7 @@ ones before it have left. The other parts are then placed and routed again, all 
 
 from collections import Counter
 from collections.abc import Sequence
+from fractions import Fraction
 from itertools import groupby
 
 from msgspec.structs import replace
@@ -92,24 +93,30 @@ class Sharing:
         return True
 
     def _side_by_side(self, requests: Sequence[PartRequest]) -> list[MappedPart]:
-        loops: dict[int, MappedPart] = {}
+        loops: dict[int, Design] = {}
         for at, request in enumerate(requests):
             if isinstance(request.call.callee, Function):
-                loops[at] = self._beside(request, [part.design for part in loops.values()])
+                loops[at] = self._beside(request, [*loops.values()])
         others = {at: self.mapper.required(each).design for at, each in enumerate(requests) if at not in loops}
-        fixed, reserved = [part.design for part in loops.values()], requests[0].options.reserved
+        fixed, reserved = [*loops.values()], requests[0].options.reserved
         designs = dict(zip(others, together([*others.values()], fixed, reserved) if others else (), strict=True))
-        moved = {at: MappedPart(sealed(design), families.estimate(design)) for at, design in designs.items()}
-        return [part for _, part in sorted((loops | moved).items())]
+        return [_saying_so(designs[at] if at in designs else loops[at]) for at in range(len(requests))]
 
-    def _beside(self, request: PartRequest, others: Sequence[Design]) -> MappedPart:
+    def _beside(self, request: PartRequest, others: Sequence[Design]) -> Design:
         if not others:
-            return self.mapper.required(request)
+            return self.mapper.required(request).design
         (call, options), phases = request, [each.phases[0] for each in others]
         taken = {unit.site for phase in phases for unit in phase.units}.difference(*options.sites.values())
         loads = link_loads(self.target.graph, (net for phase in phases for net in phase.nets))
         crowded = replace(options, reserved=tuple(sorted(taken.union(options.reserved))), link_loads=loads)
-        design, estimate = self.mapper.required(PartRequest(call, crowded))
+        design = self.mapper.required(PartRequest(call, crowded)).design
         if len(design.phases) != 1:
             raise Refused(f"{call.name} takes several phases", ["Fusion(phase)"])
-        return MappedPart(sealed(replace(design, options=options)), estimate)
+        return replace(design, options=options)
+
+
+def _saying_so(design: Design) -> MappedPart:
+    share = Fraction(design.options.share).limit_denominator(100)
+    phase = replace(design.phases[0], narrowed=f"it shares its phase, and has {share} of the chip's units")
+    design = sealed(replace(design, phases=(phase,)))
+    return MappedPart(design, families.estimate(design))
