@@ -209,10 +209,8 @@ class Pricing:
         if op.grain == "runs":
             joined = run if op.lookup else _mean_transfer(window.axes[op.columns or 0], round(columns))
             if op.plane:
-                planes, stretches = (
-                    ceil(columns / op.plane),
-                    1 + (rows - 1) / down[0][0] * (len(down) > 1) if down else 1,
-                )
+                planes, length = ceil(columns / op.plane), round(down[0][0]) if down[1:] else 0
+                stretches = (rows + length - gcd(round(rows), length)) / length if length else 1
                 runs, size = planes * stretches, planes * rows * op.pitch * width
                 run = joined = size / width / runs
                 cycles = runs * (1 + bool(window.borders)) * target.core.address_cycles
