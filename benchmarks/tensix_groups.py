@@ -29,12 +29,12 @@ OPTIONS = {
 }
 BATCHES = {"mobilenetv2": 10, "resnet50": 16}
 CONVOLUTIONS, SEED = 60, 1
-"""The model was tuned on the convolutions of seed 0."""
+"""The model was tuned on the convolutions of seeds 0 and 2."""
 
 
-def mapped(*arguments):
+def mapped(*arguments, chip="wormhole"):
     """The report, and the CPU seconds and megabytes that it took."""
-    return reported("map", *map(str, arguments), "-t", "wormhole")
+    return reported("map", *map(str, arguments), "-t", chip)
 
 
 def modelled():
@@ -49,8 +49,10 @@ def modelled():
         rate = BATCHES.get(path.stem, 0) / report["total"]["time_us"] * 1e6
         print(f"{path.stem}: mapped in {seconds:.1f} CPU s" + f"; {rate:,.0f} images a second" * bool(rate))
     if MODELS.exists():
-        total = mapped(MODELS / "resnet50.onnx", *OPTIONS["resnet50"].split(), "--fidelity=lofi")[0]["total"]
-        print(f"resnet50 with --fidelity lofi: {BATCHES['resnet50'] / total['time_us'] * 1e6:,.0f} images a second")
+        for chip, *options in (("wormhole", "--fidelity=lofi"), ("blackhole",)):
+            report, _, _ = mapped(MODELS / "resnet50.onnx", *OPTIONS["resnet50"].split(), *options, chip=chip)
+            rate = BATCHES["resnet50"] / report["total"]["time_us"] * 1e6
+            print(f"resnet50 on {' '.join([chip, *options])}: {rate:,.0f} images a second")
 
 
 def both_times(design):

@@ -25,7 +25,7 @@ MESH = {"mesh.rows": 2, "mesh.cols": 2}
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    path = bottlenecks(tmp_path_factory.mktemp("model") / "m.onnx", side=8)
+    path = bottlenecks(tmp_path_factory.mktemp("model") / "m.onnx", side=9)
     return meshloom.compile(path, "wormhole", set=MESH)
 
 
