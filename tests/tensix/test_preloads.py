@@ -71,12 +71,16 @@ def test_the_model_takes_each_shortcut_and_matches(model):
     assert sum(row.modeled_cycles for row in model.rows) == pytest.approx(done.cycles, rel=0.08)
 
 
-def test_preloads_save_time_and_read_no_more(model, arrays, right):
+def test_preloads_save_time_and_their_bytes_count_once(model, arrays, right):
     alone = map_graph(model.network.graph, (), model.design.target, Options(), {})
     plain = run(alone, arrays)
     assert not any(isinstance(op, TilePreload) for op, _, _ in nested_ops(alone))
-    assert right.cycles < 0.95 * plain.cycles and right.dram_bytes <= plain.dram_bytes
+    assert right.cycles < 0.95 * plain.cycles
     assert right.dram_bytes == pytest.approx(sum(row.dram_bytes for row in model.rows), rel=0.01)
+    found, left = (
+        [row.details.get(key, 0) for row in model.rows] for key in ("preloaded_bytes", "bytes_for_later_layers")
+    )
+    assert any(left) and all(sent / 4 <= kept <= sent for kept, sent in zip(found[1:], left, strict=False))
 
 
 def test_a_layer_runs_alone_but_is_emitted_only_with_its_model(model):

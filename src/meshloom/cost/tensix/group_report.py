@@ -72,6 +72,7 @@ def estimate_group(design: Design) -> Estimate:
     found, pricing, work, feeds, costs, spare, is_masked = _priced(design)
     formats, fidelity, cores = pricing.formats, pricing.fidelity, len(phase.units)
     early = sum(prod(op.shape) * tile_bytes(op.precision) for _, op in preloads(phase))
+    waiting = [move.dram * _first_blocks(phase, move.buffer) for move in work.moves if feeds[move.buffer].preloaded]
     products = [step for op, _ in found if isinstance(op, DstSweep) for step in op.steps if isinstance(step, Contract)]
     cycles = ceil(costs.cycles + spare.overrun(_slot_loads(phase), target))
     launch, peak = target.timing.launch_cycles, target.peak_at(fidelity)
@@ -117,9 +118,18 @@ def estimate_group(design: Design) -> Estimate:
             "multicast": ", ".join(name for name, feed in feeds.items() if feed.sharers > 1) or "none",
             "fidelity": fidelity,
             "l1_bytes": buffer_bytes(phase),
+            **({"preloaded_bytes": round(sum(waiting))} if waiting else {}),
             **({"bytes_for_later_layers": early} if early else {}),
         },
     )
+
+
+def _first_blocks(phase: Phase, buffer: str) -> int:
+    """How many different ones the cores have in a preloaded buffer."""
+    names = [name for each in preloaded(phase)[buffer].origin for name in each.unknowns]
+    openings = (op for stage in phase.stages if isinstance(op := stage.program[0], Movement))
+    places = {tuple(op.arguments.get(name) for name in names) for op in openings}
+    return max(1, sum(any(at is not None for at in place) for place in places))
 
 
 def _slot_loads(phase: Phase) -> list[tuple[int, SlotLoad]]:
