@@ -24,7 +24,7 @@ from meshloom.cost.traffic import box_bursts, origins
 from meshloom.design.access import Access, Pin
 from meshloom.design.blocks import Move, Product, RowFold
 from meshloom.design.design import Design, Stage
-from meshloom.design.program import Loop, Op
+from meshloom.design.program import Loop, Op, Signal
 from meshloom.design.roles import RESULT_PREFIX
 from meshloom.design.wiring import wiring_of
 from meshloom.ir.addresses import stretch_of
@@ -198,14 +198,18 @@ class _RowwiseModel:
         phase, work, handover = self.phase, self.work, self.target.timing.handover_cycles
         onward, ready, fed, stalls = (defaultdict[int, float](float) for _ in range(4))
         paces = {number: [each.total] for number, each in enumerate(work) if phase.stages[number].level}
-        for channel in phase.channels:
+        tokens = Counter(channel for stage in phase.stages for channel in _tokens(stage.program))
+        given, taken = defaultdict[int, int](lambda: 1), defaultdict[int, int](lambda: 1)
+        for at, channel in enumerate(phase.channels):
+            strips = tokens[at] // len(work[channel.writer].counts)
+            given[channel.writer] = max(given[channel.writer], strips)
             writer, token = work[channel.writer], net_latency(self.wiring, channel.token) + handover
             onward[channel.writer] = max(onward[channel.writer], token)
             first, last = self._fetched(writer, channel.credits) if channel.writer not in paces else (0, 0)
             if first and (turn := self._first_in_turn.get(channel.writer)):
                 first = max(first, turn) if writer.dram_bytes else turn
             for number in channel.readers:
-                reader = work[number]
+                reader, taken[number] = work[number], max(taken[number], strips)
                 if first:
                     ready[number] = max(ready[number], first + writer.latency + token)
                     using = reader.cycles[-1] * reader.counts[-1] / writer.counts[-1]
@@ -218,8 +222,9 @@ class _RowwiseModel:
                         loading = max(writer.total, sum(x.dram[1] for x in self._loads if x.counts == writer.counts))
                         stalls[number] = max(stalls[number], loading - first + (sum(writer.counts) - 1) * round_trip)
                     else:
-                        rounds = through_buffer(writer.cycles, held, writer.counts, round_trip, channel.credits)
-                        paces[number].append(rounds + channel.credits * held[-1])
+                        depth = channel.credits // strips
+                        rounds = through_buffer(writer.cycles, held, writer.counts, round_trip, depth)
+                        paces[number].append(rounds + depth * held[-1])
         storing = defaultdict[int, float](float)
         for number in paces:
             storing[phase.stages[number].level] += work[number].dram[1]
@@ -228,9 +233,8 @@ class _RowwiseModel:
         for number, own in paces.items():
             level, each = phase.stages[number].level, work[number]
             total = max(*own, each.total + stalls[number], slowed * (level == top), storing[level])
-            yield RegionTime(
-                level, each.cycles[0], total, each.cycles[-1], each.latency + onward[number], ready[number], fed[number]
-            )
+            first, last = each.cycles[0] / given[number], each.cycles[-1] / taken[number]
+            yield RegionTime(level, first, total, last, each.latency + onward[number], ready[number], fed[number])
 
     def _fetched(self, load: _StageWork, credits: int) -> tuple[float, float]:
         """When a load's first block has left the DRAM, and its last. Streams share alike, and one that waits for
@@ -282,6 +286,15 @@ class _RowwiseModel:
             for run in range(len(runs[0].counts) if runs else 0)
         )
         return max((busiest + lost) * bool(lost), sum(by_run))
+
+
+def _tokens(program: tuple[Op, ...]) -> Iterator[int]:
+    """The channel of each operation that gives a token. A block that is handed on in strips has one for each."""
+    for op in program:
+        if isinstance(op, Loop):
+            yield from _tokens(op.body)
+        elif isinstance(op, Signal) and op.side == "token":
+            yield op.channel
 
 
 def _bodies(program: tuple[Op, ...], loops: dict[str, int]) -> Iterator[tuple[dict[str, int], list[Move | Product]]]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from functools import cache, lru_cache
 from graphlib import CycleError, TopologicalSorter
-from math import prod
+from math import gcd, prod
 from typing import NamedTuple, TypeVar
 
 from meshloom.design.access import Access, Affine, Pin
@@ -346,7 +346,9 @@ def _meeting(
     """Whether the numbers of the blocks written and of those read overlap, and which write each read sees."""
     written, wanted = Affine(first, steps), normal(Affine(start, strides), reader)
     (low, high), (least, most) = span(written, writer), span(wanted, reader)
-    return least <= high and low <= most, solve(written, writer, wanted, reader)
+    step = gcd(*(by for _, by in (*written.terms, *wanted.terms)))
+    in_step = not step or (written.const - wanted.const) % step == 0
+    return least <= high and low <= most and in_step, solve(written, writer, wanted, reader)
 
 
 @lru_cache(maxsize=1024)

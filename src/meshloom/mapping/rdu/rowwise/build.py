@@ -49,7 +49,7 @@ class _Handover(NamedTuple):
 
 _Fetch = tuple[Box, dict[str, tuple[Box, tuple[int, int, int]]]]
 """A box that is loaded, and for each buffer that keeps a share of it: where, and from which offset."""
-_ONCE, _EACH_BATCH, _EACH_TILE = range(3)
+_ONCE, _EACH_BATCH, _EACH_TILE, _EACH_STRIP = range(4)
 
 
 class RowBuilder:
@@ -61,6 +61,8 @@ class RowBuilder:
         self._teams = list(product(range(plan.squads), range(plan.teams)))
         self._counters = list(self._numbered())
         self._names = {link: f"{'rows' if link.maker else 'in'}{at}" for at, link in enumerate(self.steps.links)}
+        self._rates: dict[str, int] = defaultdict(lambda: _EACH_TILE)
+        """How often each buffer is filled."""
         self._sharers = {link: group for group in plan.sharing for link in group}
         self._buffers: dict[tuple[StepLink, Team], Buffer] = {}
         for link, team in product(self._names, self._teams):
@@ -68,8 +70,6 @@ class RowBuilder:
         self._readers: dict[str, int] = {}
         self._handovers: list[_Handover] = []
         self._work: dict[int, Callable[[Counters], list[Op]]] = {}
-        self._rates: dict[str, int] = defaultdict(lambda: _EACH_TILE)
-        """How often each buffer is filled."""
         self._held: dict[StepLink, HeldOperand] = {}
         self._places: dict[Team, int] = defaultdict(int)
         self._homes = Homes(self.phase, plan.steps.target, options)
@@ -137,19 +137,26 @@ class RowBuilder:
 
     def _link_buffer(self, link: StepLink, team: Team) -> Buffer:
         plan, name = self.plan, f"{self._names[link]}.{team[0]}.{team[1]}"
-        rows = plan.pitch if link in plan.kept else plan.height
+        (depth, units), rows = plan.slots(link), plan.pitch if link in plan.kept else plan.height
+        if link.joins_sweeps and plan.strips > 1:
+            depth, rows, self._rates[name] = depth * plan.strips, rows // plan.strips, _EACH_STRIP
         shape = (1, self.steps.held[link]) if link in self.steps.held else (rows, plan.stored_columns(link))
         m, _, k = plan.multipliers[link.user].lanes if isinstance(link.user, RowProduct) else (1, 1, 1)
         if (first := self._sharers.get(link, [link])[0]) != link:
-            units = self._buffers[first, team].units
-            return self.phase.buffer(Buffer(name, link.precision, (1, *shape), plan.slots(link)[0], units, (m, k)))
-        return self._buffer(name, link.precision, shape, plan.slots(link), (m, k))
+            shared = self._buffers[first, team].units
+            return self.phase.buffer(Buffer(name, link.precision, (1, *shape), depth, shared, (m, k)))
+        return self._buffer(name, link.precision, shape, (depth, units), (m, k))
 
-    def _rows(self, buffer: Buffer, now: Counters, columns: int, start: int = 0) -> Box:
-        extent = 1, self.plan.height, columns
-        if self._rates[buffer.name] == _ONCE:
-            return Box(buffer.name, (Affine(), affine(**{now.names[1]: self.plan.height}), Affine()), extent)
-        return Box(buffer.name, (Affine(), Affine(), Affine(start)), extent, now.tile)
+    def _rows(self, buffer: Buffer, now: Counters, columns: int, start: int = 0, strip: range | None = None) -> Box:
+        """The present block, or a `strip` of its rows."""
+        rows, rate = strip or range(self.plan.height), self._rates[buffer.name]
+        top, slot = Affine(rows.start), now.tile
+        if rate == _ONCE:
+            top, slot = affine(rows.start, **{now.names[1]: self.plan.height}), Affine()
+        elif rate == _EACH_STRIP:
+            steps = {counter: step * self.plan.strips for counter, step in now.tile.terms}
+            top, slot = Affine(), affine(rows.start // len(rows), **steps)
+        return Box(buffer.name, (Affine(), top, Affine(start)), (1, len(rows), columns), slot)
 
     def _pcu(self, name: str, team: Team) -> int:
         band, side = divmod(team[0], self.plan.abreast)
@@ -334,21 +341,26 @@ class RowBuilder:
             self._window(f"{RESULT_PREFIX}{phase.region}.{at}", layout) for at, layout in enumerate(sweep.stores)
         ]
 
-        def work(now: Counters) -> list[Op]:
-            origin, extent = self._origin(now, team), (1, plan.height, plan.width(sweep, now.segment))
+        def move(now: Counters, strip: range) -> Op:
+            batch, top, left = self._origin(now, team)
+            origin, extent = (batch, top.shifted(strip.start), left), (1, len(strip), plan.width(sweep, now.segment))
+
+            def box(link: StepLink) -> Box:
+                return self._rows(self._buffers[link, team], now, plan.columns(link, now.segment), 0, strip)
+
             reads = [
                 self._held[link].read(buffer, Box(self._names[link], origin, extent), wired.reads[link.term])
                 if link in self._held
-                else Access(self._rows(buffer, now, plan.columns(link, now.segment)), wired.reads[link.term])
+                else Access(box(link), wired.reads[link.term])
                 for link, buffer in inputs.items()
             ]
-            boxes = [self._rows(buffer, now, plan.columns(link, now.segment)) for link, buffer in outputs.items()]
-            stores = zip(ends, windows, wired.writes[len(boxes) :], strict=True)
+            stores = zip(ends, windows, wired.writes[len(outputs) :], strict=True)
             stored = (end.access(Box(window, origin, extent), pin) for end, window, pin in stores)
-            writes = (*map(Access, boxes, wired.writes), *stored)
-            return [Move(tuple(reads), writes, self.steps.sweep_lanes[sweep], wired.at(origin))]
+            writes = (*map(Access, map(box, outputs), wired.writes), *stored)
+            return Move(tuple(reads), writes, self.steps.sweep_lanes[sweep], wired.at(origin))
 
-        self._work[stage] = work
+        rows = plan.height // max(plan.strips_of(sweep))
+        self._work[stage] = lambda now: [move(now, range(top, top + rows)) for top in range(0, plan.height, rows)]
         for link, buffer in inputs.items():
             if link in self._held:
                 self._held[link].readers.append(CopyReader(stage, buffer))
@@ -374,7 +386,8 @@ class RowBuilder:
             names, sinks = [buffer.name for buffer in buffers], [buffer.units[-1] for buffer in buffers]
             readers = list(dict.fromkeys(self._readers[name] for name in names))
             channel = phase.channel(names[0], writer, readers, names, unit, sinks)
-            rate = rates[writer] = self._rates[names[0]]
+            rate = self._rates[names[0]]
+            rates[writer] = min(rate, _EACH_TILE)
             waits[writer, rate].append(Wait(channel, "credit"))
             signals[writer, rate].append(Signal(channel, "token"))
             for reader in readers:
@@ -387,7 +400,7 @@ class RowBuilder:
         for stage, work in self._work.items():
             rate, program = rates.get(stage, _EACH_TILE), list[Op]()
             for now in self._counters:
-                (b, t), body = now.names, work(now)
+                (b, t), body = now.names, [each for op in work(now) for each in between(stage, _EACH_STRIP, [op])]
                 if rate == _EACH_TILE:
                     body = [Loop(t, now.segment.tiles, between(stage, _EACH_TILE, body))]
                 program += body if rate == _ONCE else [Loop(b, self.plan.batches, between(stage, _EACH_BATCH, body))]

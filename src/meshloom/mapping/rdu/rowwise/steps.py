@@ -52,6 +52,10 @@ class StepLink(NamedTuple):
     user: RowStep
     precision: Precision
 
+    @property
+    def joins_sweeps(self) -> bool:
+        return isinstance(self.maker, RowSweep) and isinstance(self.user, RowSweep)
+
 
 class Steps:
     """`steps` are in order, and each is a level after those that feed it. `held` has the words of each small operand
