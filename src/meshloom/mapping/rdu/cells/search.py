@@ -58,8 +58,7 @@ class Candidate(NamedTuple):
     @property
     def cost(self) -> float:
         if self.netlist.plan.choice.pools and self.netlist.plan.is_buffered:
-            waste = sketch.WASTE_COST * (self.model.dram_cycles - self.model.compulsory_cycles)
-            return sketch.weighed(self.model.cycles + waste, float(len(self.model.phase.units)), self.model.target)
+            return sketch.weighed(self.model.cycles, float(len(self.model.phase.units)), self.model.target)
         unbuffered = (each for each in self.netlist.plan.storages if each.box is None)
         risk = max((DIRECT_LOAD_COST if any(each.copies) else DIRECT_STORE_COST for each in unbuffered), default=0)
         return self.model.cycles * (1 + UNIT_COST * len(self.model.phase.units) + risk)
