@@ -65,7 +65,7 @@ class Options(Record, frozen=True):
     tentative: bool = False
     occupied: tuple[tuple[int, int], ...] = ()
     feed_room: FeedRoom | None = None
-    share: float = 1.0
+    share: Annotated[float, Meta(gt=0, le=1)] = 1.0
     link_loads: dict[str, bytes] = {}
 
     def __post_init__(self) -> None:

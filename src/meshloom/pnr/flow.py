@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from meshloom import progress
 from meshloom.design.netlist import Net, Unit
+from meshloom.errors import BadInput
 from meshloom.pnr.annealing import Bundles, Occupancy
 from meshloom.pnr.bounds import Unroutable, check_links, check_ports, check_sites
 from meshloom.pnr.fabric import Fabric, fabric_of
@@ -52,6 +53,8 @@ def place_and_route(
     `patient`, there is one brief attempt and no exact router, for a caller that has other designs to try."""
     fabric = fabric_of(graph)
     check_sites(units, graph, reserved)
+    if any(len(each) != len(graph.links) for each in loads.values()):
+        raise BadInput(f"link_loads needs a byte for each of the {len(graph.links)} links", field="link_loads")
     check_ports(units, nets, graph)
     check_links(nets, graph, crowd=int(np.bincount(fabric.wires.of_site.items).max()))
     random = Random(seed)

@@ -40,4 +40,4 @@ def free_sites(target: Rdu, options: Options, kind: str) -> int:
         return free
     if kind == "pmu":
         return min(free, int(options.share * WORKING_SHARE * target.pmus) + sum(map(len, options.sites.values())))
-    return min(free, int(options.share * graph.count(kind)) - (kind == "pcu"))
+    return min(free, max(1, int(options.share * graph.count(kind)) - (kind == "pcu")))

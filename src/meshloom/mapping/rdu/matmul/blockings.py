@@ -1,7 +1,7 @@
 """The second half of the search: for each grid, its blocks, chunks, panels, buffers and streams."""
 
 from collections.abc import Collection, Iterable, Iterator
-from math import ceil, prod
+from math import ceil, inf, prod
 from typing import NamedTuple
 
 import numpy as np
@@ -23,8 +23,8 @@ MAX_FUNNELS = 4
 MAX_DEPTH = 8
 """The most slots that a streaming buffer is given to hide latency."""
 
-SHORT_K = 512
-"""With a longer K, results come so seldom that smaller collectors, and so more stores, gain nothing."""
+SHORT_K = {3: inf, 2: 512}
+"""Collectors that use so many thirds of their ports give more stores, which only pays up to this K."""
 
 MAX_PRELOADED = 48
 """The most blocks that are loaded by earlier calls, each of which is a move of its own there."""
@@ -79,7 +79,7 @@ def with_drains(problem: MatmulProblem, dataflow: Dataflow, grids: CandidateTabl
     if not _has_ported_home(problem):
         return _gathered(problem, dataflow, _with_fewest_collectors(grids, ports))
     best, most = grids, np.full(len(grids), -1)
-    for area in dict.fromkeys([ports, ceil_div(2 * ports, 3) if problem.gemm.k <= SHORT_K else ports]):
+    for area in dict.fromkeys(ceil_div(thirds * ports, 3) for thirds, k in SHORT_K.items() if problem.gemm.k <= k):
         columns = even_cut(grids.cols, area)
         table = grids.having(gather_rows=np.minimum(grids.rows, area // columns), gather_cols=columns)
         s = schedules(dataflow, table := _gathered(problem, dataflow, table))

@@ -111,7 +111,16 @@ def grid_cycles(problem: MatmulProblem, grid: CandidateTable) -> Many:
     stores = _spread(problem, "C", _pass_cycles(problem, "C", gemm.m, gemm.n), grid.rows)
     moving = _loading(problem, (a_pass, b_pass), tiles, (a_room, b_room)) + stores
     feeding = gemm.batch * depth / (options.lanes or problem.lanes) * np.maximum(gemm.m / a_streams, gemm.n / b_streams)
+    if problem.target.has_ported_memories and most_streams(problem, "C") > 1:
+        feeding = np.maximum(feeding, _epilogue_cycles(problem, grid))
     return largest(computing, moving, feeding) + 0.02 * computing + 0.1 * moving + 10 * grid.groups
+
+
+def _epilogue_cycles(problem: MatmulProblem, grid: CandidateTable) -> Many:
+    """Where the memory takes all that the stores can bring, on the compute units that the grid leaves them."""
+    spare = free_sites(problem.target, problem.options, "pcu") - grid.rows * grid.cols * grid.groups
+    stores = np.maximum(1, spare // problem.epilogue.pcus) if problem.epilogue.pcus else np.inf
+    return problem.gemm.m * problem.gemm.n / problem.target.lanes(problem.stored) / stores
 
 
 def _block_cycles(problem: MatmulProblem, s: GemmSchedule) -> Many:
