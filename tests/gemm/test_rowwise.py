@@ -251,13 +251,13 @@ def test_a_norm_reads_its_rows_once_and_its_small_buffers_share_units():
     assert "over its 16 banks" in " ".join(certify(design).failures)
 
 
-def test_sweeps_hand_strips_on_and_a_strip_in_another_slot_is_refuted():
+def test_sweeps_hand_slivers_on_and_a_sliver_in_another_slot_is_refuted():
     design = map_rowwise(attention(256, 64, 6, dtype="bf16"), SN40L, Options())
     assert certify(design).rechecked, certify(design).failures
     assert estimate(design).modeled_cycles == pytest.approx(simulated(design, 0.02).cycles, rel=0.05)
     (phase,) = design.phases
-    strips = {each.name for each in phase.buffers if each.shape[1] < phase.schedule.block_m}
-    (path, box), *_ = ((path, x) for path, x in walk(design) if isinstance(x, Box) and x.memory in strips)
+    slivers = {each.name for each in phase.buffers if each.shape[1] < phase.schedule.block_m}
+    (path, box), *_ = ((path, x) for path, x in walk(design) if isinstance(x, Box) and x.memory in slivers)
     assert not certify(put(design, (*path, "slot"), box.slot.shifted(1))).rechecked
 
 

@@ -201,15 +201,15 @@ class _RowwiseModel:
         tokens = Counter(channel for stage in phase.stages for channel in _tokens(stage.program))
         given, taken = defaultdict[int, int](lambda: 1), defaultdict[int, int](lambda: 1)
         for at, channel in enumerate(phase.channels):
-            strips = tokens[at] // len(work[channel.writer].counts)
-            given[channel.writer] = max(given[channel.writer], strips)
+            slivers = tokens[at] // len(work[channel.writer].counts)
+            given[channel.writer] = max(given[channel.writer], slivers)
             writer, token = work[channel.writer], net_latency(self.wiring, channel.token) + handover
             onward[channel.writer] = max(onward[channel.writer], token)
             first, last = self._fetched(writer, channel.credits) if channel.writer not in paces else (0, 0)
             if first and (turn := self._first_in_turn.get(channel.writer)):
                 first = max(first, turn) if writer.dram_bytes else turn
             for number in channel.readers:
-                reader, taken[number] = work[number], max(taken[number], strips)
+                reader, taken[number] = work[number], max(taken[number], slivers)
                 if first:
                     ready[number] = max(ready[number], first + writer.latency + token)
                     using = reader.cycles[-1] * reader.counts[-1] / writer.counts[-1]
@@ -222,7 +222,7 @@ class _RowwiseModel:
                         loading = max(writer.total, sum(x.dram[1] for x in self._loads if x.counts == writer.counts))
                         stalls[number] = max(stalls[number], loading - first + (sum(writer.counts) - 1) * round_trip)
                     else:
-                        depth = channel.credits // strips
+                        depth = channel.credits // slivers
                         rounds = through_buffer(writer.cycles, held, writer.counts, round_trip, depth)
                         paces[number].append(rounds + depth * held[-1])
         storing = defaultdict[int, float](float)
@@ -289,7 +289,7 @@ class _RowwiseModel:
 
 
 def _tokens(program: tuple[Op, ...]) -> Iterator[int]:
-    """The channel of each operation that gives a token. A block that is handed on in strips has one for each."""
+    """The channel of each operation that gives a token. A block that is handed on in slivers has one for each."""
     for op in program:
         if isinstance(op, Loop):
             yield from _tokens(op.body)

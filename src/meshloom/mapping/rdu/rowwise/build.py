@@ -49,7 +49,7 @@ class _Handover(NamedTuple):
 
 _Fetch = tuple[Box, dict[str, tuple[Box, tuple[int, int, int]]]]
 """A box that is loaded, and for each buffer that keeps a share of it: where, and from which offset."""
-_ONCE, _EACH_BATCH, _EACH_TILE, _EACH_STRIP = range(4)
+_ONCE, _EACH_BATCH, _EACH_TILE, _EACH_SLIVER = range(4)
 
 
 class RowBuilder:
@@ -138,8 +138,8 @@ class RowBuilder:
     def _link_buffer(self, link: StepLink, team: Team) -> Buffer:
         plan, name = self.plan, f"{self._names[link]}.{team[0]}.{team[1]}"
         (depth, units), rows = plan.slots(link), plan.pitch if link in plan.kept else plan.height
-        if link.joins_sweeps and plan.strips > 1:
-            depth, rows, self._rates[name] = depth * plan.strips, rows // plan.strips, _EACH_STRIP
+        if link.joins_sweeps and plan.slivers > 1:
+            depth, rows, self._rates[name] = depth * plan.slivers, rows // plan.slivers, _EACH_SLIVER
         shape = (1, self.steps.held[link]) if link in self.steps.held else (rows, plan.stored_columns(link))
         m, _, k = plan.multipliers[link.user].lanes if isinstance(link.user, RowProduct) else (1, 1, 1)
         if (first := self._sharers.get(link, [link])[0]) != link:
@@ -147,14 +147,14 @@ class RowBuilder:
             return self.phase.buffer(Buffer(name, link.precision, (1, *shape), depth, shared, (m, k)))
         return self._buffer(name, link.precision, shape, (depth, units), (m, k))
 
-    def _rows(self, buffer: Buffer, now: Counters, columns: int, start: int = 0, strip: range | None = None) -> Box:
-        """The present block, or a `strip` of its rows."""
-        rows, rate = strip or range(self.plan.height), self._rates[buffer.name]
+    def _rows(self, buffer: Buffer, now: Counters, columns: int, start: int = 0, sliver: range | None = None) -> Box:
+        """The present block, or a `sliver` of its rows."""
+        rows, rate = sliver or range(self.plan.height), self._rates[buffer.name]
         top, slot = Affine(rows.start), now.tile
         if rate == _ONCE:
             top, slot = affine(rows.start, **{now.names[1]: self.plan.height}), Affine()
-        elif rate == _EACH_STRIP:
-            steps = {counter: step * self.plan.strips for counter, step in now.tile.terms}
+        elif rate == _EACH_SLIVER:
+            steps = {counter: step * self.plan.slivers for counter, step in now.tile.terms}
             top, slot = Affine(), affine(rows.start // len(rows), **steps)
         return Box(buffer.name, (Affine(), top, Affine(start)), (1, len(rows), columns), slot)
 
@@ -341,12 +341,12 @@ class RowBuilder:
             self._window(f"{RESULT_PREFIX}{phase.region}.{at}", layout) for at, layout in enumerate(sweep.stores)
         ]
 
-        def move(now: Counters, strip: range) -> Op:
+        def move(now: Counters, sliver: range) -> Op:
             batch, top, left = self._origin(now, team)
-            origin, extent = (batch, top.shifted(strip.start), left), (1, len(strip), plan.width(sweep, now.segment))
+            origin, extent = (batch, top.shifted(sliver.start), left), (1, len(sliver), plan.width(sweep, now.segment))
 
             def box(link: StepLink) -> Box:
-                return self._rows(self._buffers[link, team], now, plan.columns(link, now.segment), 0, strip)
+                return self._rows(self._buffers[link, team], now, plan.columns(link, now.segment), 0, sliver)
 
             reads = [
                 self._held[link].read(buffer, Box(self._names[link], origin, extent), wired.reads[link.term])
@@ -359,7 +359,7 @@ class RowBuilder:
             writes = (*map(Access, map(box, outputs), wired.writes), *stored)
             return Move(tuple(reads), writes, self.steps.sweep_lanes[sweep], wired.at(origin))
 
-        rows = plan.height // max(plan.strips_of(sweep))
+        rows = plan.height // max(plan.slivers_of(sweep))
         self._work[stage] = lambda now: [move(now, range(top, top + rows)) for top in range(0, plan.height, rows)]
         for link, buffer in inputs.items():
             if link in self._held:
@@ -400,7 +400,7 @@ class RowBuilder:
         for stage, work in self._work.items():
             rate, program = rates.get(stage, _EACH_TILE), list[Op]()
             for now in self._counters:
-                (b, t), body = now.names, [each for op in work(now) for each in between(stage, _EACH_STRIP, [op])]
+                (b, t), body = now.names, [each for op in work(now) for each in between(stage, _EACH_SLIVER, [op])]
                 if rate == _EACH_TILE:
                     body = [Loop(t, now.segment.tiles, between(stage, _EACH_TILE, body))]
                 program += body if rate == _ONCE else [Loop(b, self.plan.batches, between(stage, _EACH_BATCH, body))]

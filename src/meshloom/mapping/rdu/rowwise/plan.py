@@ -14,8 +14,8 @@ from meshloom.ir.rounding import ceil_div, even_cut
 from meshloom.mapping.rdu.rowwise.masks import MaskedAxis
 from meshloom.mapping.rdu.rowwise.steps import RowProduct, RowStep, RowSweep, StepLink, Steps
 
-STRIPS, SHORT_RUN, SHORT_STRIP = 4, 32, 16
-"""A block is cut into so many strips, in a run of up to so many blocks, if each then takes at least so many cycles."""
+SLIVERS, SHORT_RUN, SHORT_SLIVER = 4, 32, 16
+"""A block is cut into so many slivers, in a run of up to so many blocks, if each then takes at least so many cycles."""
 LONG_LOAD = 6
 """In latencies of the DRAM: a load that takes less is not worth nets to every feed."""
 
@@ -117,17 +117,17 @@ class RowPlan:
         return {link for link in loaded if self.columns(link) * link.precision.bytes <= room}
 
     @cached_property
-    def strips(self) -> int:
+    def slivers(self) -> int:
         """Sweeps hand a block on to one another in so many parts, if the run is so short that its way through them
         counts. With no product, the block itself can be that small."""
-        (segment, *others), count = self.segments, min(self.height, STRIPS)
-        is_short = not others and self.batches * segment.tiles <= SHORT_RUN and self.period >= SHORT_STRIP * count
+        (segment, *others), count = self.segments, min(self.height, SLIVERS)
+        is_short = not others and self.batches * segment.tiles <= SHORT_RUN and self.period >= SHORT_SLIVER * count
         return count if is_short and self.multipliers else 1
 
-    def strips_of(self, step: RowStep) -> tuple[int, int]:
+    def slivers_of(self, step: RowStep) -> tuple[int, int]:
         """The parts in which a step takes a block, and those in which it gives one."""
         sides = self.steps.inputs(step), self.steps.outputs(step)
-        taken, given = (self.strips if any(link.joins_sweeps for link in side) else 1 for side in sides)
+        taken, given = (self.slivers if any(link.joins_sweeps for link in side) else 1 for side in sides)
         return taken, given
 
     def covered(self, operand: Streamed | Layout, squad: int, parts: range) -> list[range]:

@@ -103,5 +103,5 @@ def _regions(plan: RowPlan, loads: list[_OperandLoad], homes: HomeCycles) -> Ite
         fills = [words / plan.fill_lanes(link) for link, words in steps.held.items() if link.user is step]
         waits = bool(fills) or any(load.streams for load in own)
         ready = max([first, *fills]) + target.dram.read_latency * waits
-        taken, given = plan.strips_of(step)
+        taken, given = plan.slivers_of(step)
         yield RegionTime(step.level, times[step][0] / given, max(paces), times[step][-1] / taken, delay, ready)
