@@ -8,6 +8,7 @@ from meshloom.design.blocks import Move
 from meshloom.design.cells import Input
 from meshloom.design.design import Channel
 from meshloom.design.wiring import Wiring
+from meshloom.ir.workload import Options
 from meshloom.target.rdu import Rdu
 
 
@@ -33,6 +34,16 @@ def credit_depth(wiring: Wiring, channel: Channel, token_cycles: float) -> int:
     """The routed round trip over the time between tokens, rounded up."""
     round_trip = net_latency(wiring, channel.token) + net_latency(wiring, channel.credit)
     return max(1, ceil(round_trip / max(token_cycles, 1)))
+
+
+def home_stride(target: Rdu, options: Options) -> int:
+    """A read's steps through a home. In a shared phase it takes only two inputs, since another part writes there."""
+    return target.chain_stride if options.share == 1 else 1
+
+
+def home_inputs(target: Rdu, options: Options) -> int:
+    """Those of a home's unit that are left for stores."""
+    return target.pmu.vector_in - 2 * (options.share < 1 and target.has_ported_memories)
 
 
 def chain_latency(target: Rdu, units: int) -> int:

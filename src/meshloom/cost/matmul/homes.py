@@ -10,6 +10,7 @@ from math import prod
 
 import numpy as np
 
+from meshloom.cost.links import home_inputs, home_stride
 from meshloom.cost.matmul.lines import reach
 from meshloom.cost.matmul.problem import Many, MatmulProblem, Tiling, Units
 from meshloom.design.access import Access
@@ -54,6 +55,10 @@ def _units(problem: MatmulProblem, name: str) -> int:
     return problem.home_pmus(problem.windows[name].tensor)
 
 
+def _stride(problem: MatmulProblem) -> int:
+    return home_stride(problem.target, problem.options)
+
+
 def share_evenly(streams: Many, units: Many) -> Many:
     """Whether so many streams seldom meet in a unit: each has the same number, or has at least two."""
     return (units % streams == 0) | (2 * streams <= units)
@@ -70,7 +75,7 @@ def crowded(problem: MatmulProblem, s: GemmSchedule, units: Units, name: str) ->
         fits = (streams <= most) & share_evenly(streams, _units(problem, name))
         fits &= beside <= (1 if name == "A" else STORES_ABREAST)
     elif name in problem.results:
-        fits = _inputs(problem, s, units, name) <= pmu.vector_in - problem.target.chain_stride * shares
+        fits = _inputs(problem, s, units, name) <= home_inputs(problem.target, problem.options)
     else:
         fits = ceil_div(streams, most) <= min(pmu.vector_out, pmu.scalar_in) * READERS_PORTS / (1 + shares)
     return (streams > 1) & np.logical_not(fits)
@@ -83,7 +88,7 @@ def _inputs(problem: MatmulProblem, s: GemmSchedule, units: Units, name: str) ->
     tensor = problem.windows[name].tensor
     bands = ceil_div(problem.gemm.m, rows) + np.logical_not(aligned)
     is_read = sum(each.tensor == tensor for each in problem.windows.values()) > 1
-    links = is_read * np.minimum(2 * problem.target.chain_stride, ceil_div(rows, problem.gemm.m) - 1 + 2 * ~aligned)
+    links = is_read * np.minimum(2 * _stride(problem), ceil_div(rows, problem.gemm.m) - 1 + 2 * ~aligned)
     return np.ceil(beside) * bands + links + (name == "C") * units.lodges
 
 
@@ -108,7 +113,7 @@ def chain(problem: MatmulProblem, s: GemmSchedule, units: Units, name: str) -> M
     streams, count = units.streams[name], _units(problem, name)
     own = np.ceil(count * abreast(problem, s, units, name) / streams)
     farthest = own - 1 + np.maximum(1, _halo(problem) * (name == "A"))
-    return np.where(streams > 1, 1 + np.ceil(np.minimum(farthest, count - 1) / problem.target.chain_stride), count)
+    return np.where(streams > 1, 1 + np.ceil(np.minimum(farthest, count - 1) / _stride(problem)), count)
 
 
 def _halo(problem: MatmulProblem) -> float:
@@ -143,7 +148,7 @@ def contention(problem: MatmulProblem, s: GemmSchedule, tiling: Tiling, units: U
 def _foreign(problem: MatmulProblem, bands: Many, stretch: Many, crowd: Many) -> Many:
     """How often a word of A leaves a unit at which another band's stream ends. Bands need their neighbours' units for
     their halos, and since whole tiles make each `stretch` longer than its share."""
-    halo, stride, own = _halo(problem), problem.target.chain_stride, np.maximum(1, stretch)
+    halo, stride, own = _halo(problem), _stride(problem), np.maximum(1, stretch)
     drift = np.maximum(0, bands - 2) * np.maximum(0, stretch - _units(problem, "A") / bands) * (crowd <= 1)
     share = 2 * halo / (own + 2 * halo) if problem.lines else FOREIGN_TAPS * np.minimum(1, halo / own)
     distance = drift + (halo / 2 if problem.lines else halo)
@@ -154,7 +159,7 @@ def _foreign(problem: MatmulProblem, bands: Many, stretch: Many, crowd: Many) ->
 def busiest_unit(problem: MatmulProblem, phase: Phase, windows: dict[str, float]) -> float:
     """The most that one unit of A's home sends, of the bursts that are read through each of these `windows`; or that
     one stream brings. A word passes every unit on its way to the last of its stream."""
-    tensor, stride = problem.tensors[problem.windows["A"].tensor], problem.target.chain_stride
+    tensor, stride = problem.tensors[problem.windows["A"].tensor], _stride(problem)
     home = next((buffer.units for buffer in phase.buffers if buffer.name == tensor.name), ())
     places, sent = {unit: number for number, unit in enumerate(home)}, np.zeros(len(home))
     for name, bursts in windows.items():

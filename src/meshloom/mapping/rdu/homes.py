@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
+from meshloom.cost.links import home_stride
 from meshloom.design.access import Access, Box, Pin
 from meshloom.design.design import Buffer
 from meshloom.errors import exhausted
@@ -26,8 +27,10 @@ class MemoryEnd(NamedTuple):
 class Homes:
     """Hands out the memory ends of one phase. A home has one stream each way, unless it has been `spread`."""
 
-    def __init__(self, phase: PhaseBuilder, target: Rdu, options: Options) -> None:
+    def __init__(self, phase: PhaseBuilder, target: Rdu, options: Options, stride: int = 0) -> None:
+        """A read passes from a unit to one `stride` further on; by default, as far as the options leave inputs for."""
         self.phase, self.target, self.options = phase, target, options
+        self._stride = stride or home_stride(target, options)
         self._waiting: dict[tuple[str, bool], list[tuple[list[int], list[int], list[int]]]] = {}
         """For each stream that is yet to come, the units before its own, its own, and those after them."""
         self._links: dict[tuple[int, int], str] = {}
@@ -66,7 +69,7 @@ class Homes:
         if end is None:
             return MemoryEnd(units[places.start : places.stop], True)
         before, after = units[places.start : end], units[end + 1 : places.stop]
-        return self._chained(tensor, before, units[end : end + 1], after, True, self.target.chain_stride)
+        return self._chained(tensor, before, units[end : end + 1], after, True)
 
     def end(self, tensor: Tensor, name: str, writing: bool) -> MemoryEnd:
         """A new address generator called `name`, or the next stream's part of the tensor's home."""
@@ -79,17 +82,12 @@ class Homes:
         shared = tuple(own) != home or (tensor.name, writing) in self._crowded
         if writing:
             return MemoryEnd((*before, *reversed(after), *own), shared)
-        return self._chained(tensor, before, own, after, shared, self.target.chain_stride if shared else 1)
+        return self._chained(tensor, before, own, after, shared)
 
     def _chained(
-        self,
-        tensor: Tensor,
-        before: Sequence[int],
-        own: Sequence[int],
-        after: Sequence[int],
-        shared: bool,
-        stride: int = 1,
+        self, tensor: Tensor, before: Sequence[int], own: Sequence[int], after: Sequence[int], shared: bool
     ) -> MemoryEnd:
+        stride = self._stride if shared else 1
         for way in ([*before, *own], [*reversed(after), own[-1]]):
             self._links |= {(way[at], way[min(at + stride, len(way) - 1)]): tensor.name for at in range(len(way) - 1)}
         return MemoryEnd((*before, *reversed(after), *own), shared)

@@ -14,6 +14,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from meshloom.cost.links import home_inputs
 from meshloom.errors import Refused
 from meshloom.ir.formats import Array
 from meshloom.ir.layout import row_major
@@ -229,7 +230,7 @@ class Sketcher:
         is_ragged |= steps[0] @ (cuts.ways * cuts.shares - lengths) * units > shape[0] / 8
         fits &= (overlap <= MOST_OVERLAP) & (crowd <= target.pmu.vector_out / 2 + 0.5) | (streams == 1)
         if storage.drains:
-            fits &= (overlap + crowd < target.pmu.vector_in + 1 - is_ragged) | (streams == 1)
+            fits &= (overlap + crowd < home_inputs(target, self.problem.options) + 1 - is_ragged) | (streams == 1)
             at_once = np.array(row_major(array.shape)) @ (extents - 1) * units / prod(array.shape)
             slower = np.maximum(1, np.maximum(crowd, overlap / np.maximum(1, at_once)))
             return _Flow(streams, cycles * slower, first * slower, 0 * cycles, fits, 0 * cycles)

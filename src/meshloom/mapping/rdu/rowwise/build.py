@@ -72,7 +72,7 @@ class RowBuilder:
         self._work: dict[int, Callable[[Counters], list[Op]]] = {}
         self._held: dict[StepLink, HeldOperand] = {}
         self._places: dict[Team, int] = defaultdict(int)
-        self._homes = Homes(self.phase, plan.steps.target, options)
+        self._homes = Homes(self.phase, plan.steps.target, options, plan.steps.target.chain_stride)
         self._tensors = {
             name: replace(tensor, tier="sram") if name in self.steps.homes else tensor
             for name, tensor in self.steps.tensors.items()
