@@ -10,7 +10,7 @@ from support.groups import convolution, simulated
 
 from meshloom.cost.matmul.estimate import estimate
 from meshloom.design.access import Access
-from meshloom.errors import CheckFailed
+from meshloom.errors import CheckFailed, Refused
 from meshloom.ir.gemm import Gemm
 from meshloom.ir.gemm_graph import product_graph
 from meshloom.ir.precision import Precision
@@ -95,6 +95,12 @@ def test_streams_of_a_short_last_band_end_beside_its_unit():
     homes.spread(tensor, False, [range(390, 400)] * 8)
     ends = Counter(homes.end(tensor, "", writing=False).units[-1] for _ in range(8))
     assert sorted(ends.values()) == [2, target.pmu.vector_out]
+
+
+def test_a_home_on_too_few_sites_is_refused():
+    target = load_target("plasticine")
+    with pytest.raises(Refused, match="A on the sites given"):
+        map_gemm(Gemm(1024, 16, 128), target, homes(target, A=1))
 
 
 def test_tentative_sites_are_given_up_after_a_few_brief_tries(monkeypatch):

@@ -41,6 +41,8 @@ class Homes:
         phase, name = self.phase, tensor.name
         if name not in phase.buffers:
             sites = self.options.sites.get(name) or (-1,) * self.target.pmus_for(tensor.bytes)
+            if len(sites) < (needed := self.target.pmus_for(tensor.bytes)):
+                raise exhausted(f"{name} on the sites given", "PMUs", needed, len(sites))
             units = tuple(phase.unit(f"{name}.home{index}", "pmu", site) for index, site in enumerate(sites))
             phase.buffers[name] = Buffer(name, tensor.precision, tensor.shape, 1, units)
         return phase.buffers[name]

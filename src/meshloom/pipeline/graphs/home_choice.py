@@ -85,7 +85,7 @@ def most_streams(target: Rdu) -> int:
 
 
 class HomeChooser:
-    """`shares` are those of the units that the calls have. Homes may take `room` memory units at a time."""
+    """`shares` are those of the units that the calls have, in their `phases`. Homes may take `room` memory units at a time."""
 
     def __init__(
         self,
@@ -93,11 +93,14 @@ class HomeChooser:
         groups: Sequence[Call],
         rooflines: Sequence[GroupRoofline | None],
         shares: Sequence[float],
+        phases: Sequence[range],
         room: int,
         target: Rdu,
     ) -> None:
         self.tensors, self.groups, self.shares, self.room, self.target = tensors, groups, shares, room, target
         self.rooflines = {number: each for number, each in enumerate(rooflines) if each}
+        self.parts = {at: len({id(groups[each].callee) for each in calls}) for calls in phases for at in calls}
+        """How many lie side by side with each call."""
         self._taken, self._on_chip = [0] * len(groups), defaultdict[int, dict[str, int]](dict)
 
     def promising(self, candidates: Sequence[Home]) -> Iterator[Home]:
@@ -129,7 +132,7 @@ class HomeChooser:
         """Those that its calls want, if they are worth their rent."""
         target, tensor, users = self.target, self.tensors[home.tensor], self._users(home)
         most = most_streams(target)
-        if any(self.shares[at] < 1 / 3 for at in home.operands):
+        if any(self.parts.get(at, 1) > 2 for at in home.operands):
             most = ceil(most / 2)
         wishes = [
             ceil(roofline.streams(self._operands(at, activations), own) * sqrt(self.shares[at]))

@@ -64,7 +64,9 @@ def resident(
     known = {key: GroupRoofline(group, target) for key, group in callees.items()} if candidates else {}
     rooflines = [known.get(id(call.callee)) for call in groups]
     shares = [each.options.share for each in plain]
-    promising = list(HomeChooser(graph.tensors_by_name, groups, rooflines, shares, room, target).promising(candidates))
+    promising = list(
+        HomeChooser(graph.tensors_by_name, groups, rooflines, shares, phases, room, target).promising(candidates)
+    )
     homes = list(_sited(promising, groups, free, siting, phases))
     pipelines = {number for number, each in enumerate(rooflines) if each and each.is_pipeline}
     return _paying(homes, plain, [each.least if each else 0 for each in rooflines], pipelines, mapper, phases)
