@@ -133,6 +133,8 @@ class Readback:
             units = UnitRules(context.wires, path.runner, self.tensors)
             Times(units, path.touches, needed)
             self.findings.steps += len(units.steps) + len(needed)
+            if units.has_sliding_windows:
+                self.findings.assume("a compute unit can read the last few vectors that an input's queue has brought")
         for array in delivery.written:
             require(self.tensors[array].role != "input", f"cells store to the input '{array}'")
         self.body.loops += first.body.loops

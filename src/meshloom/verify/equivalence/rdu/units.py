@@ -280,6 +280,10 @@ class UnitRules:
                 cycles = own + (resource in moving)
                 require(cycles <= owner.ii, f"{resource} takes {cycles} cycles a trip, at an II of {owner.ii}")
 
+    @property
+    def has_sliding_windows(self) -> bool:
+        return any(map(self._slides, self.compute.sends))
+
     def _slides(self, send: Send) -> bool:
         """Whether each of its loads is the next one's of the trip before, and leaves by no other output."""
         made = [self.wires.made[number] for number in send.values]
