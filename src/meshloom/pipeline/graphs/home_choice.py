@@ -85,7 +85,7 @@ def most_streams(target: Rdu) -> int:
 
 
 class HomeChooser:
-    """`shares` are those of the units that the calls have, in their `phases`. Homes may take `room` memory units at a time."""
+    """The calls have `shares` of the units, in their `phases`. Homes may take `room` memory units at a time."""
 
     def __init__(
         self,
