@@ -134,6 +134,17 @@ def test_a_recurrence_through_a_load_keeps_to_one_compute_unit_where_that_has_th
     assert found.schedule.loops[0].recurrence_ii <= target.pmu.stages + target.pcu.stages + 4
 
 
+def test_lanes_that_see_each_others_stores_are_not_forwarded():
+    text = """def f(a, b):
+    for t in range(60):
+        for i in range(1, len(a)):
+            if b[i] > -0.5:
+                a[i] = 0.5 * b[i]
+            b[i] = a[i] - a[i - 1]"""
+    found = kernel(text, {"a": floats(17), "b": floats(17)}, SLOW_MEMORY, lanes=16)
+    assert_sound(found)
+
+
 def everywhere(function):
     return range(len(list(walk.statements(function.body))))
 

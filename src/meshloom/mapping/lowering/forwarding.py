@@ -4,12 +4,12 @@ The loads of an array all go ahead of its stores, and each takes the value of th
 whose address turns out to be its own. So none waits for another's way through the memory unit.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import replace
 from itertools import combinations
 
 from meshloom.errors import Span
-from meshloom.mapping.lowering.dependence import accesses, may_alias
+from meshloom.mapping.lowering.dependence import accesses, may_alias, memory_hindrance
 from meshloom.mapping.lowering.linear import Forms
 from meshloom.mapping.lowering.nest import Item, NestValue, Put, loops
 from meshloom.mapping.lowering.values import NestValues
@@ -18,9 +18,12 @@ Forwarded = frozenset[tuple[int, str]]
 """Arrays, each with the number of a loop in which it is forwarded."""
 
 
-def waiting_loads(body: Iterable[Item], forms: Forms) -> Iterator[tuple[int, str]]:
-    """The innermost loops, with each array of which a load may meet an earlier store of the same iteration."""
+def waiting_loads(body: Iterable[Item], forms: Forms, laned: Container[int]) -> Iterator[tuple[int, str]]:
+    """The innermost loops, with each array of which a load may meet an earlier store of the same iteration. Lanes that
+    see each other's stores need their statements in the source's order, so a `laned` loop must have no such."""
     for loop in (loop for loop in loops(body) if not loops(loop.body)):
+        if loop.number in laned and memory_hindrance(loop, forms):
+            continue
         for first, second in combinations(accesses(loop.body, forms), 2):
             if first.writes and not second.writes and may_alias(first, second, forms):
                 yield loop.number, first.array

@@ -289,7 +289,8 @@ class PlanSearch:
             best = min(self.candidates, key=_COST)
             if waiting := best.waiting:
                 held_up = [loop for loop in loops(self.nest.body) if loop.number in waiting]
-                forwarded, choice = frozenset(waiting_loads(held_up, self.forms)), best.netlist.plan.choice
+                choice = best.netlist.plan.choice
+                forwarded = frozenset(waiting_loads(held_up, self.forms, choice.lanes))
                 self._try(replace(choice, tight=True, forwarded=forwarded, relayed={} if forwarded else choice.relayed))
 
     def _stream_ends(self) -> None:
