@@ -19,11 +19,13 @@ from meshloom.ir.function import Function
 from meshloom.mapping.rdu.barriers import PortKey, ports_taken, shared_phase
 from meshloom.mapping.rdu.side_by_side import together
 from meshloom.pipeline import families
-from meshloom.pipeline.graphs.parts import MappedPart, PartMapper, PartRequest
+from meshloom.pipeline.graphs.parts import MappedPart, PartMapper, PartRequest, with_share
 from meshloom.pipeline.graphs.shares import repeated
 from meshloom.pnr.routing import link_loads
 from meshloom.target.rdu import Rdu
 
+LATENCIES = 4
+"""Few calls take less than so many of the DRAM's latencies."""
 ROUTABLE = 0.58
 """Parts whose own routes take more than this share of the vector links seldom route together."""
 
@@ -56,7 +58,7 @@ class Sharing:
         for at in range(start, stop):
             if at > start and keys[at] == keys[at - 1]:
                 continue
-            if keys[at] in keys[start:at] or self.mapper.refusal(self.requests[at]):
+            if keys[at] in keys[start:at] or not self._makes_do(self.requests[at]):
                 return at
             phase, *others = self.mapper.required(self.requests[at]).design.phases
             used.update(unit.kind for unit in phase.units if unit.site not in homes)
@@ -66,6 +68,14 @@ class Sharing:
             if others or crowded or any(used[kind] > room[kind] for kind in room):
                 return at
         return stop
+
+    def _makes_do(self, request: PartRequest) -> bool:
+        """Whether its share costs a call less than a configuration would. Only a long one tries the whole chip."""
+        if self.mapper.refusal(request):
+            return False
+        spare = self.mapper.required(request).estimate.modeled_cycles - self.target.reconfigure_cycles
+        is_short = spare < LATENCIES * self.target.dram.read_latency
+        return is_short or spare < self.mapper.hoped_cycles(with_share(request, 1))
 
     def _shared(self, calls: range) -> bool:
         """Makes them a phase, if they have several parts, which route with their barriers, and that is faster."""
