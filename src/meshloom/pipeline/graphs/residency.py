@@ -26,6 +26,8 @@ IDLE_BLAME = 0.1
 """Each of those units then counts for so little of a call's loss."""
 CAREFUL_ROUNDS = 3
 """In so many rounds only the homes that lose most are given up, since the others may gain without them."""
+REGRET = 0.99
+"""Homes are taken back if the whole took under this share of the time before they were weeded out."""
 NARROWED = 1.02
 """A design that is so much slower than its schedule did not route at first, and may not without its homes either."""
 TRUST = 0.75
@@ -95,6 +97,7 @@ def _paying(
         benefit = allowed * (is_wide and sum(found) <= 0)
         return [each - benefit * (at not in scheduled and at not in later) for at, each in enumerate(found)]
 
+    best: tuple[float, list[Home]] = inf, []
     for attempt in count():
         if not homes:
             break
@@ -122,6 +125,10 @@ def _paying(
             scheduled |= doubtful
         if placed and (not losing or sum(cycles[number] - least[number] for number in spanned) <= 0):
             return tried
+        if not placed:
+            best = min(best, (sum(cycles), homes), key=lambda each: each[0])
+            if not losing and best[0] < REGRET * sum(cycles):  # a home was blamed for less than it gave its readers
+                homes = best[1]
         placed = placed or not losing
         worst = max(losing.values(), default=0) / 2 if attempt < CAREFUL_ROUNDS else 0
         homes = [home for home in homes if home.tensor not in losing or losing[home.tensor] < worst]
