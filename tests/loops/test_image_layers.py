@@ -126,6 +126,21 @@ def test_a_broken_pair_or_padding_is_neither_proved_nor_simulated_right(kind, ch
     assert not gives_the_same(broken, design, inputs)
 
 
+def test_a_partner_that_has_other_work_is_refuted():
+    design, _ = small()
+    for pairs in (lambda op: (*op.pairs, op.pairs[0][::-1]), lambda op: (*op.pairs, (op.pairs[0][1], op.pairs[1][1]))):
+        broken = spoiled(design, Compute, lambda op, pairs=pairs: {"pairs": pairs(op)}, lambda op: op.pairs)
+        assert "is a partner, and has other work" in str(certify(broken))
+
+
+def test_buffers_that_are_pooled_in_a_unit_must_be_one_stages():
+    design, _ = small()
+    (phase,) = design.phases
+    pooled = next(x for x in phase.buffers if sum(x.units == other.units for other in phase.buffers) > 1)
+    crowded = faults.put(design, ("phases", 0, "buffers"), (*phase.buffers, replace(pooled, name="another")))
+    assert "shares its banks between cells and another buffer" in str(certify(crowded))
+
+
 def gives_the_same(changed, design, inputs):
     try:
         return np.array_equal(run(changed, inputs).outputs["y0"], run(design, inputs).outputs["y0"])

@@ -8,6 +8,7 @@ from support.tensix import rewritten
 from support.tensix_groups import bottlenecks, error, graph_of, seeded
 
 import meshloom
+from meshloom.design.engines import preloaded
 from meshloom.design.program import counted
 from meshloom.design.tensix import NocBarrier, TilePreload
 from meshloom.design.tensix_groups import DstSweep, Gather, Scatter, Vector
@@ -18,7 +19,9 @@ from meshloom.pipeline.graphs import map_graph
 from meshloom.sim.run import run
 from meshloom.target.load import load_target
 from meshloom.verify import certify
+from meshloom.verify.findings import Refuted
 from meshloom.verify.tensix import handovers
+from meshloom.verify.tensix.preloads import check_preloaded
 
 MESH = {"mesh.rows": 2, "mesh.cols": 2}
 
@@ -121,6 +124,24 @@ def test_a_preload_that_may_not_have_landed_or_has_no_room_is_refuted(model, mon
     lowest = [{name: range(len(place)) for name, place in each.items()} for each in places]
     monkeypatch.setattr(handovers, "preloaded_places", lambda _: lowest)
     assert "overwrites what is in use" in certify(design).failures[0]
+
+
+def test_only_weights_are_preloaded_and_only_between_two_calls(model):
+    design = model.design.rewritten
+    user = next(at for at, (_, part) in enumerate(design.calls) if preloaded(part.phases[0]))
+    (call, part), rooms = design.calls[user], handovers.preloaded_places(design)
+    weight = call.reads[next(iter(preloaded(part.phases[0]).values())).window.tensor]
+    written = tuple(replace(each, role="inout") if each.name == weight else each for each in design.tensors)
+    kept = [[range(0)] for _ in design.order]
+    check_preloaded(design, rooms, kept)
+    for faulty, tensors, message in (
+        (replace(design, tensors=written), kept, "while it may be written"),
+        (design, [[] for _ in design.order], "an arena that is not kept"),
+        (replace(design, order=(design.order[user], *design.order[1:])), kept, "that no call has loaded"),
+        (replace(design, order=(*design.order[:-1], design.order[user - 1])), kept, "loads weights for no call"),
+    ):
+        with pytest.raises(Refuted, match=message):
+            check_preloaded(faulty, rooms, tensors)
 
 
 def is_piece(op):
