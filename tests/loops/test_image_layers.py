@@ -99,6 +99,12 @@ def small():
     return design, arguments_of(design.program)
 
 
+def test_the_certificate_lists_what_a_window_assumes_of_the_chip():
+    windowed, plain = (" ".join(certify(each).assumes) for each in (small()[0], mapped(global_pool(9, 32)).design))
+    for assumption in ("an input's queue has brought", "a constant for an index outside its array"):
+        assert assumption in windowed and assumption not in plain
+
+
 def is_upper(net):
     return net.name.endswith(".upper")
 

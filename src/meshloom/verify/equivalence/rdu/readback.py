@@ -135,6 +135,8 @@ class Readback:
             self.findings.steps += len(units.steps) + len(needed)
             if units.has_sliding_windows:
                 self.findings.assume("a compute unit can read the last few vectors that an input's queue has brought")
+            if units.has_padded_loads:
+                self.findings.assume("a load's address stages can give a constant for an index outside its array")
         for array in delivery.written:
             require(self.tensors[array].role != "input", f"cells store to the input '{array}'")
         self.body.loops += first.body.loops

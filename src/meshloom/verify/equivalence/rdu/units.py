@@ -284,6 +284,10 @@ class UnitRules:
     def has_sliding_windows(self) -> bool:
         return any(map(self._slides, self.compute.sends))
 
+    @property
+    def has_padded_loads(self) -> bool:
+        return any(isinstance(step, Read) and step.fill for step, _ in self.steps)
+
     def _slides(self, send: Send) -> bool:
         """Whether each of its loads is the next one's of the trip before, and leaves by no other output."""
         made = [self.wires.made[number] for number in send.values]
