@@ -161,3 +161,10 @@ def test_the_model_knows_which_instance_has_the_long_rows_of_a_triangle_under_a_
     found = kernel(text, {"a": floats(32, 32), "x": floats(32)}, tile=(32, 16), par=2)
     assert found.is_right()
     assert found.model_is_within(0.02)
+
+
+def test_loops_that_take_the_same_values_to_different_stops_share_their_tiles():
+    loops = " for i in range(1, 62, 2):\n  y[i] = x[i] + 1\n for i in range(1, 63, 2):\n  z[i] = y[i] * 2\n"
+    found = kernel(f"def f(x, y, z):\n{loops}", {name: floats(64) for name in "xyz"}, tile=(8,), as_written=True)
+    assert_sound(found)
+    assert len(found.design.phases) == 1

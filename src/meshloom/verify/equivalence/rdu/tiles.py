@@ -45,12 +45,18 @@ def _chain(path: DatapathReader, top: CellLoop) -> list[tuple[CellLoop, Share]]:
     return chain
 
 
+def _values(counter: CounterSymbol | None) -> object:
+    """Equal for counters that take the same values, though a step may take them past different stops."""
+    if counter is None:
+        return None
+    count = iterations(counter)
+    return counter.start, counter.step, (counter.stop,) if count is None else count
+
+
 def _shares(path: DatapathReader) -> list[Share]:
     """The share at each depth, which fused nests have in common with their ranges."""
     forms = {
-        tuple(
-            (share, *((c.start, c.stop, c.step) if (c := level.counter) else ())) for level, share in _chain(path, top)
-        )
+        tuple((share, _values(level.counter)) for level, share in _chain(path, top))
         for top in path.levels
         if top.is_outermost
     }
