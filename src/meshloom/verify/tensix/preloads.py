@@ -55,7 +55,7 @@ def check_preloaded(design: Design, places: list[dict[str, range]], tensors: lis
 
 
 def _check_weights(call: Call, phase: Phase, roles: Mapping[str, str]) -> None:
-    for op in preloaded(phase).values():
+    for op in (op for op in phase.ops if isinstance(op, Gather) and op.preloaded) if preloaded(phase) else ():
         require(roles[name := call.reads[op.window.tensor]] == "input", f"'{name}' is loaded while it may be written")
 
 
