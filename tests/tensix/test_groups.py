@@ -27,6 +27,7 @@ from support.tensix_groups import (
 )
 
 import meshloom
+from meshloom.cost.tensix import estimate
 from meshloom.design import storage
 from meshloom.design.engines import laid_over_shards
 from meshloom.design.program import leaves
@@ -99,6 +100,16 @@ def test_a_larger_first_layer_makes_several_rows_from_a_window(channels, taps, s
     result = meshloom.compile(first_layer(tmp_path / "m.onnx", channels, taps, stride, 128), "wormhole")
     assert "space_to_depth" in [step.kind for step in result.design.rewrites]
     assert certify(result.design).verdict == "proved" and result.simulate().matches_reference
+
+
+def test_a_copy_whose_parts_drift_from_their_shards_takes_the_modelled_time(tmp_path):
+    graph = OnnxGraph()
+    image, filters = graph.input("x", [16, 3, 224, 224]), graph.weight(64, 3, 7, 7, terms=49)
+    path = graph.save(tmp_path / "m.onnx", graph.Conv(image, filters, strides=[2, 2], pads=[3] * 4))
+    calls = meshloom.compile(meshloom.load(path, dtype="bfp8"), "wormhole").design.calls
+    (copy,) = (part for _, part in calls if all(each.shard for each in part.tensors))
+    simulated = run_design(copy, {each.name: np.zeros(each.shape) for each in copy.tensors}).cycles
+    assert estimate(copy.rewritten).modeled_cycles == pytest.approx(simulated, rel=0.05)
 
 
 def steps_of(design):

@@ -11,7 +11,7 @@ from meshloom.cost.tensix.guards import mean_iterations
 from meshloom.cost.tensix.limits import idle_cores, slow_start
 from meshloom.cost.tensix.overlap import Feed, GroupCost, group_cost
 from meshloom.cost.tensix.preloads import SlotLoad, SpareTime
-from meshloom.cost.tensix.shards import busiest_bank, local_share
+from meshloom.cost.tensix.shards import busiest_bank, locality
 from meshloom.design.design import Design, Phase, Stage
 from meshloom.design.engines import buffer_bytes, laid_over_shards, preloaded, preloads
 from meshloom.design.program import Loop, Op, Signal, Wait, leaves
@@ -207,7 +207,7 @@ def _feeds(design: Design, stages: list[Stage], parts: tuple[tuple[int, int, int
             if opening.fanout and Multicast(op.buffer) in ops:
                 feed = feed._replace(sharers=opening.fanout.num_dests + 1)
             elif tensor and tensor.shard and in_order:
-                feed = feed._replace(local=local_share(op, tensor, parts))
+                feed = feed._replace(lies=locality(op, tensor, parts))
             elif tensor and (shard := phase.schedule.banked.get(tensor.name)):
                 feed = feed._replace(banked=busiest_bank(tensor, shard, target))
             feeds[op.buffer] = feed

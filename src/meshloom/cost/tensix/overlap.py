@@ -1,9 +1,11 @@
 """How a group's transfers and sweeps overlap. The mapper ranks its candidates as the report times them."""
 
 from collections.abc import Mapping, Sequence
+from math import ceil
 from typing import NamedTuple
 
 from meshloom.cost.tensix.groups import BlockTransfer, CoreWork
+from meshloom.cost.tensix.shards import Locality
 from meshloom.target.tensix import Tensix
 
 _READS, _WRITES, _SHARDS = 0, 2, 4
@@ -12,13 +14,13 @@ _READS, _WRITES, _SHARDS = 0, 2, 4
 
 class Feed(NamedTuple):
     """The `engine` that moves a buffer's blocks, and the number of cores that share each. A `banked` tensor is read
-    by cores beside its banks, of which the busiest bank serves this share. Of one in L1, the share `local` is on the
-    core that moves it. A `preloaded` buffer has its first block already."""
+    by cores beside its banks, of which the busiest bank serves this share. One in L1 `lies` partly on the
+    cores that move it. A `preloaded` buffer has its first block already."""
 
     engine: int
     sharers: int = 1
     banked: float = 0.0
-    local: float = 0.0
+    lies: Locality = Locality()
     preloaded: bool = False
 
 
@@ -73,7 +75,7 @@ class _Traffic:
         self.loads, self.bytes, self.beside = [0.0] * 6, 0.0, 0.0
         dram, loads, sharing = target.dram, self.loads, batched(work.moves, feeds)
         for move in work.moves:
-            engine, sharers, banked, local, preloaded = feed = feeds[move.buffer]
+            engine, sharers, banked, (local, _), preloaded = feed = feeds[move.buffer]
             if not (times := move.times - preloaded) or not move.cycles:
                 continue
             cycles, movers, noc = move.cycles, cores / sharers, reader_noc ^ (not engine)
@@ -113,6 +115,22 @@ class _Traffic:
         return max(0.0, busy * (load / stream.times - stream.own) / 2 - (move.cycles - move.latency))
 
 
+def _first_wait(stream: _Stream, computes: float) -> float:
+    """All cores first want what they lack above their shards: the upper part of a halo, and all of a drift. That grows
+    evenly from core to core, so fewer want each later block. The last core queues behind them all for each of its own,
+    and works on those before meanwhile."""
+    move, (local, drift) = stream.move, stream.feed.lies
+    remote = stream.held * move.times
+    if drift <= 0 or remote <= 0:
+        return remote * move.upper
+    drifted, blocks = remote * min(1.0, drift / (1 - local)), 2 * drift * move.times
+    waits = (
+        drifted * (1 - max(0.0, 1 - (n + 1) / blocks) ** 2) + (n + 1) * move.latency - n * computes / move.times
+        for n in range(ceil(blocks))
+    )
+    return max(remote * move.upper, (remote - drifted) * move.upper + max(waits))
+
+
 def group_cost(
     work: CoreWork, feeds: Mapping[str, Feed], reader_noc: int, swapped: float, cores: int, target: Tensix
 ) -> GroupCost:
@@ -131,7 +149,7 @@ def group_cost(
     starts, latest = [(0.0, 0.0), (0.0, 0.0)], [(0.0, 0.0), (0.0, 0.0)]
     last = fill = scattering = late = stalls = restarts = 0.0
     for stream in traffic.streams:
-        move, (engine, sharers, _, local, preloaded), times, cycles, held, link, _ = stream
+        move, (engine, sharers, _, lies, preloaded), times, cycles, held, link, _ = stream
         if move.writes:
             scattering += times * cycles
             last += max(cycles, held)
@@ -147,8 +165,7 @@ def group_cost(
         if preloaded:
             first[engine] += target.multicast_cycles(0) * (sharers > 1)
         else:
-            # What a core lacks of its rows is a halo, and all cores want the upper part of theirs first.
-            queued[noc] += held * (blocks * move.upper if local > 0.5 and move.times == blocks > 1 else 1)
+            queued[noc] += _first_wait(stream, computes) if lies.local > 0.5 and move.times == blocks > 1 else held
             first[engine] = max(first[engine] + cycles, queued[noc] + max(0, cycles - move.cycles))
         fill = max(fill, first[engine] - move.lead)
         latest[engine] = max(latest[engine], (move.times, move.lead))

@@ -2,6 +2,7 @@
 
 from functools import cache
 from math import ceil
+from typing import NamedTuple
 
 from meshloom.design.tensix import Pair
 from meshloom.design.tensix_groups import Gather, Scatter
@@ -11,16 +12,23 @@ from meshloom.ir.tensor import Tensor
 from meshloom.target.tensix import TILE, Tensix
 
 
+class Locality(NamedTuple):
+    """Of what the cores move, the share `local` is in their own shards. Parts that are shorter than the shards start
+    further before them on each core, and so the share `drift` lies on earlier cores."""
+
+    local: float = 0.0
+    drift: float = 0.0
+
+
 def busiest_bank(tensor: Tensor, shard: Pair, target: Tensix) -> float:
     """The share of a tensor that the first bank holds, when its shards are dealt out to the banks in turn."""
     size, total = shard[0] * shard[1], pages(tensor)
     return sum(min(size, total - start) for start in range(0, total, size * len(target.dram.banks))) / total
 
 
-def local_share(op: Gather | Scatter, tensor: Tensor, parts: tuple[tuple[int, int, int], ...]) -> float:
-    """How much of what the cores move is in their own shards. `parts` has each shared dimension, the number of its
-    parts and their length. Only parts that the cores take in order can lie as the shards do: those of one dimension,
-    or of one within each index of others.
+def locality(op: Gather | Scatter, tensor: Tensor, parts: tuple[tuple[int, int, int], ...]) -> Locality:
+    """`parts` has each shared dimension, the number of its parts and their length. Only parts that the cores take in
+    order can lie as the shards do: those of one dimension, or of one within each index of others.
 
     A window's taps shift a part, so that its halo is on the cores beside. The first, middle and last stand for all."""
     split = {dimension: (count, span) for dimension, count, span in sorted(parts) if count > 1}
@@ -31,16 +39,18 @@ def local_share(op: Gather | Scatter, tensor: Tensor, parts: tuple[tuple[int, in
         share = op.window.shape[dimension] / span / (TILE if unit > 1 and tiled else 1)
         nested = len(split) == 1 or (not tiled and share == count and (span == 1 or dimension == max(split)))
         if not (axis and nested) or any(by > 1 for _, by in op.origin[dimension].terms):
-            return 0.0
+            return Locality()
         if abs(axis[0].size * axis[0].stride / unit - extent) > 1:
-            return 0.0
+            return Locality()
         busy, extent = busy * share, axis[-1].stride / unit
     if not axis:
-        return 0.0
+        return Locality()
     taps = (digit for n, each in enumerate(op.window.axes) for digit in each if n not in split)
     reach = sum((digit.size - 1) * digit.stride for digit in taps if digit.stride > axis[-1].stride / 2)
     shifts = tuple((op.window.offset + reach * each) / unit for each in (0, 0.5, 1))
-    return _overlap(ceil(busy), pages(tensor) / busy, tensor.shard, shifts)
+    cores, part = ceil(busy), pages(tensor) / busy
+    drift = 1 - _overlap(cores, part, tensor.shard, (0.0,)) if part < tensor.shard else 0.0
+    return Locality(_overlap(cores, part, tensor.shard, shifts), drift)
 
 
 @cache

@@ -9,7 +9,7 @@ from math import prod
 from meshloom.cost.objective import Objective
 from meshloom.cost.tensix.groups import CoreWork
 from meshloom.cost.tensix.overlap import Feed, GroupCost, group_cost
-from meshloom.cost.tensix.shards import busiest_bank, local_share
+from meshloom.cost.tensix.shards import busiest_bank, locality
 from meshloom.design import events
 from meshloom.design.tensix import Pair
 from meshloom.design.tensix_groups import (
@@ -26,7 +26,7 @@ from meshloom.target.tensix import PASSES, TILE, tile_bytes
 
 SWAP_PERIODS, SWAP_SHARE = (8, 6, 4), 16
 """One in so many cores may exchange its NOCs where DRAM is busy, and one in two where traffic between shards takes over
-a `SWAP_SHARE`th of the time."""
+a `SWAP_SHARE`th of the time. Where both hold, so may one in three."""
 UNMEASURED_HANDICAP = 1.05
 """No published run has scattered readers on both NOCs at once, so readers beside the banks go first where they tie."""
 HIDDEN_DRAM_WEIGHT = 0.5
@@ -87,7 +87,7 @@ class Feeder:
                 lines[move.buffer], feed = row, Feed(1, sharing.grid.split[row], preloaded=early)
             elif tensor and tensor.shard and sharing.is_in_order(target):
                 parts = [(each, sharing.splits[each], span) for each, span in spans.items()]
-                feed = feed._replace(local=local_share(op, tensor, tuple(parts)))
+                feed = feed._replace(lies=locality(op, tensor, tuple(parts)))
             elif tensor and uses[tensor.name] == 1 and (shard := bank_shard(op, tensor, sharing, spans)):
                 banked[tensor.name], feed = shard, Feed(1, 1, busiest_bank(tensor, shard, target))
             feeds[move.buffer] = feed
@@ -122,7 +122,7 @@ class Feeder:
         if self.objective.is_time and score - max(costs.dram, costs.between_cores) / 2 > least:
             return
         from_dram, from_cores = 2 * costs.dram > costs.cycles, SWAP_SHARE * costs.between_cores > costs.cycles
-        periods = (*SWAP_PERIODS * from_dram, *(2,) * from_cores)
+        periods = (*SWAP_PERIODS * from_dram, *(2,) * from_cores, *(3,) * (from_dram and from_cores))
         for swapped in self._swaps(sharing, periods) if not (noc or sharing.beside) else ():
             both = self._score(plan, group_cost(work, plan.feeds, noc, len(swapped) / cores, cores, self.target))
             yield plan._replace(cycles=both * (UNMEASURED_HANDICAP if from_dram else 1), swapped=swapped)

@@ -72,14 +72,15 @@ class CoreSharing(NamedTuple):
         return steps if even else None
 
     def swapped(self, cores: list[TeamCore], period: int) -> set[int]:
-        """Every so many cores exchange their NOCs, so that both carry reads. None of them is first in a line."""
+        """Every so many cores exchange their NOCs, so that both carry reads. They are spread evenly, since later cores
+        may lie further from their shards. None of them is first in a line."""
         free = [
             n
             for n, core in enumerate(cores)
             if (core.row or self.grid.split[0] == 1) and (core.column or self.grid.split[1] == 1)
         ]
         count = min(len(cores) // period, len(free) - (0 in free))
-        return set(free[::-1][:: max(1, len(free) // max(count, 1))][:count]) - {0}
+        return {free[-1 - each * len(free) // count] for each in range(count)} - {0}
 
     def lines(self, along_row: bool | None, target: Tensix) -> list[list[TeamCore]]:
         """The cores that share each block, for a gather that is `along_row`."""
