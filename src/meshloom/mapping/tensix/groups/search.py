@@ -39,7 +39,7 @@ from meshloom.mapping.tensix.request import in_tiles
 from meshloom.mapping.tensix.storage import even_sides
 from meshloom.target.tensix import PASSES, TILE, full_fidelity, tile_bytes
 
-TRIED_SHARINGS, TRIED_STREAMS, FINALISTS, THOROUGH = 16, 12, 5, 3
+TRIED_SHARINGS, TRIED_STREAMS, TRIED_SHARES, FINALISTS, THOROUGH = 16, 12, 10, 5, 3
 MOST_GAIN = 1.25
 """Other blocks seldom make the compute engine's own work so many times shorter."""
 FEEDS_GAIN = 2
@@ -61,7 +61,7 @@ def search(registers: RegisterAllocator, options: Options, l1_bytes: int, courie
     every.sort(key=lambda sharing: (prod(space.shares(sharing)), sharing.grid.cores))
     plain = [each for each in every if not each.beside]
     likely = [each for each in plain if not each.cuts_tiled][:TRIED_SHARINGS]
-    likely += sorted(plain, key=space.streaming)[:TRIED_STREAMS] if registers.multiplied else []
+    likely += space.varied(sorted(plain, key=space.streaming)) if registers.multiplied else []
     likely = [*dict.fromkeys(likely), *filter(space.is_thin, every)]
     guessed = (sorted(space.guesses(each), key=rank) for each in likely if each.beside or space.may_win(each))
     ranked = sorted(guessed, key=lambda plans: rank(plans[0]))
@@ -97,6 +97,14 @@ class _GroupSpace:
 
     def shares(self, sharing: CoreSharing) -> list[int]:
         return list(map(ceil_div, self.extents, sharing.splits))
+
+    def varied(self, ranked: list[CoreSharing]) -> list[CoreSharing]:
+        """The first few, and the first that gives a core each of a few shares. On a large grid, the first few may
+        differ only in their idle cores."""
+        firsts = dict[Blocks, CoreSharing]()
+        for sharing in ranked:
+            firsts.setdefault(tuple(self.shares(sharing)), sharing)
+        return [*ranked[:TRIED_STREAMS], *list(firsts.values())[:TRIED_SHARES]]
 
     def streaming(self, sharing: CoreSharing) -> float:
         """A guess at a product's time, in tile products: a core's own, the busiest sender's, or the NOC's. Reading a
