@@ -12,6 +12,8 @@ BRIEF = 4
 """A stream that takes under so many DRAM latencies gains little from being cut up."""
 PORTED_GAIN = 8
 """Streams that may share a unit's ports cost a schedule no freedom, so they are worth cutting so many times finer."""
+LONG = 1000
+"""That only shortens a group's start and end, which do not count in one that takes so many DRAM latencies."""
 BUSY = 1.3
 """Units are seldom busy for more than one in so many cycles."""
 PASSES = 4
@@ -73,7 +75,7 @@ class GroupRoofline:
         self._latency, self.is_pipeline = target.dram.read_latency, is_pipeline(group)
         self.least_units = Counter(layout.tensor for layout, _ in streams if self.is_pipeline)
         """Each of a pipeline's streams needs a unit's output."""
-        self._is_ported = target.has_ported_memories
+        self._is_ported, self._is_short = target.has_ported_memories, self.least < LONG * target.dram.read_latency
         self.rows = next((_rows(each) for each in operations if each.is_contraction and len(each.reads) > 1), 0)
         """Those of its first product, which its streams share out; or 0."""
         self.weights = sum(cycles for name, cycles in self.dram_cycles.items() if tensors[name].weight)
@@ -90,7 +92,7 @@ class GroupRoofline:
         Where a unit has one output, a band of rows takes one of each home, so they all need as many."""
         others = sum(cycles for name, cycles in self.dram_cycles.items() if name not in activations)
         busiest = max(map(self._ports.__getitem__, activations), default=0)
-        if self._is_ported:
+        if self._is_ported and self._is_short:
             others /= PRELOADED
             busiest = PORTED_GAIN * sqrt(busiest * max(map(self._ports.__getitem__, own), default=0))
         return ceil(busiest / max(self._compute / SLACK, others / SLACK, BRIEF * self._latency))

@@ -3,7 +3,6 @@
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import permutations
 from math import prod, sqrt
-from statistics import fmean
 
 import numpy as np
 
@@ -53,8 +52,9 @@ def grid_start(
         for flat in flats:
             columns, rows = (flat.max(axis=0) + 1).tolist()
             corner, size = _left_part(*chip, part, columns / rows)
-            if upright and part < 1:
-                corner, size = _upright_part(*chip, part, fmean(graph.sites[x.site].x for x in units if x.site >= 0))
+            if upright and part < 1 and any(unit.site >= 0 for unit in units):
+                pinned = [graph.sites[unit.site].x for unit in units if unit.site >= 0]
+                corner, size = _upright_part(*chip, part, sum(pinned) / len(pinned))
             long = int(np.argmax(density := (columns, rows) / size))
             ways.append(corner + size * _folded(flat, long, max(int(sqrt(density[long] / density[1 - long]) + 0.3), 1)))
             if folds > 1 and part == 1 and np.array_equal(flat[:, 1], indexes[:, 0]):

@@ -7,7 +7,7 @@ and the calls in between are kept off them. A roofline chooses what to try, and 
 from collections import defaultdict
 from collections.abc import Container, Iterator, Sequence
 from itertools import count
-from math import inf
+from math import ceil, inf
 
 from msgspec.structs import replace
 
@@ -32,6 +32,8 @@ NARROWED = 1.02
 """A design that is so much slower than its schedule did not route at first, and may not without its homes either."""
 TRUST = 0.75
 """In configurations: a call so near its bound in DRAM need not be tried there. In a shared phase it saves one."""
+NEAR = 0.06
+"""Nor need one that is within this share of it."""
 
 
 def resident(
@@ -94,8 +96,8 @@ def _paying(
     def changes(cycles: Sequence[float]) -> list[float]:
         """Wide homes seldom lose, so they get the benefit of the doubt while the whole is sure to gain."""
         found = [now if now == inf else now - was for now, was in zip(cycles, least, strict=True)]
-        benefit = allowed * (is_wide and sum(found) <= 0)
-        return [each - benefit * (at not in scheduled and at not in later) for at, each in enumerate(found)]
+        trusted = set(range(len(found))) - scheduled - later if is_wide and sum(found) <= 0 else set[int]()
+        return [each - max(allowed, NEAR * least[at]) * (at in trusted) for at, each in enumerate(found)]
 
     best: tuple[float, list[Home]] = inf, []
     for attempt in count():
@@ -117,6 +119,9 @@ def _paying(
             }
             if inf in cycles or not (doubtful or narrowed - mapped):
                 break
+            if is_wide:  # the worst may settle it
+                worst_first = sorted(doubtful, key=lambda at: (least[at] - cycles[at], at))
+                doubtful = set(worst_first[: ceil(2 / 3 * len(doubtful))])
             for number in doubtful:
                 least[number] = mapper.hoped_cycles(plain[number])
             for number in narrowed - mapped:

@@ -6,7 +6,6 @@ ones before it have left. The other parts are then placed and routed again, all 
 
 from collections import Counter
 from collections.abc import Sequence
-from fractions import Fraction
 from itertools import groupby
 
 from msgspec.structs import replace
@@ -126,7 +125,7 @@ class Sharing:
 
 
 def _saying_so(design: Design) -> MappedPart:
-    share = Fraction(design.options.share).limit_denominator(100)
-    phase = replace(design.phases[0], narrowed=f"it shares its phase, and has {share} of the chip's units")
+    share = design.options.share
+    phase = replace(design.phases[0], narrowed=f"it shares its phase, and has {share:.0%} of the chip's units")
     design = sealed(replace(design, phases=(phase,)))
     return MappedPart(design, families.estimate(design))

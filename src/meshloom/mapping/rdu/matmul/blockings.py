@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from meshloom.cost.group_roofline import LONG
 from meshloom.cost.matmul.flows import largest
 from meshloom.cost.matmul.homes import crowded, most_streams
 from meshloom.cost.matmul.latency import unplaced
@@ -90,8 +91,11 @@ def with_drains(problem: MatmulProblem, dataflow: Dataflow, grids: CandidateTabl
 
 def _has_ported_home(problem: MatmulProblem) -> bool:
     """Whether several streams can end at each unit of a wide home. Collectors then lie along the grid's rows, so that
-    each row can have streams of its own, and small ones may give more stores."""
-    return problem.target.has_ported_memories and _has_wide_home(problem)
+    each row can have streams of its own, and small ones may give more stores. A long product needs neither, and square
+    collectors have shorter nets."""
+    target = problem.target
+    is_short = problem.gemm.macs < LONG * target.dram.read_latency * target.peak_macs(problem.widest)
+    return target.has_ported_memories and is_short and _has_wide_home(problem)
 
 
 def _with_fewest_collectors(grids: CandidateTable, ports: int) -> CandidateTable:
